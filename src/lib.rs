@@ -1,0 +1,25 @@
+//! Deterministic colour hints, the DetFill line-art colorization model, and Hint-AUC.
+//!
+//! The modules form layers; each calls only those listed before it.
+//!
+//! | layer | modules |
+//! |---|---|
+//! | plumbing | [`files`], [`launch`], [`fetch`] |
+//! | pictures | [`data`], [`hints`] |
+//! | networks | [`engine`], [`model`], [`checkpoint`], [`config`] |
+//! | jobs | [`eval`], [`run`], [`train`], [`colorize`] |
+
+pub mod checkpoint;
+pub mod colorize;
+pub mod config;
+pub mod data;
+pub mod engine;
+pub mod eval;
+pub mod fetch;
+pub mod files;
+pub mod hints;
+pub mod launch;
+pub mod model;
+pub mod prepare;
+pub mod run;
+pub mod train;

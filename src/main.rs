@@ -1,1 +1,16 @@
-fn main(){}
+//! The `detfill` command. Only this file turns an error into a message and an exit status.
+
+mod cli;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    match cli::run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<cli::console::ClosedPipe>() => ExitCode::SUCCESS,
+        Err(error) => {
+            cli::console::note(format!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

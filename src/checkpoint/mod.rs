@@ -1,0 +1,1 @@
+//! Weight files: PyTorch's, safetensors, and the built-in model.

@@ -1,0 +1,9 @@
+//! `detfill eval`.
+
+/// Not built yet
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args, _: &super::Global) -> anyhow::Result<()> {
+    anyhow::bail!("`eval` is not built yet")
+}

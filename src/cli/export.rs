@@ -1,0 +1,9 @@
+//! `detfill export`.
+
+/// Not built yet
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args, _: &super::Global) -> anyhow::Result<()> {
+    anyhow::bail!("`export` is not built yet")
+}

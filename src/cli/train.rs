@@ -1,0 +1,9 @@
+//! `detfill train`.
+
+/// Not built yet
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args, _: &super::Global) -> anyhow::Result<()> {
+    anyhow::bail!("`train` is not built yet")
+}

@@ -1,0 +1,1 @@
+//! Colouring a drawing at its own size.

@@ -1,0 +1,1 @@
+//! Upstream's YAML configs.

@@ -1,0 +1,1 @@
+//! Pictures, data roots, and the model's inputs.

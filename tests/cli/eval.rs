@@ -1,0 +1,1 @@
+//! `detfill eval`.

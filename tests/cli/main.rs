@@ -1,0 +1,13 @@
+//! The real binary, run in scratch folders.
+
+mod common;
+
+mod colorize;
+mod convert;
+mod eval;
+mod fetch;
+mod hauc;
+mod hints;
+mod prepare;
+mod sample;
+mod train;
