@@ -1,9 +1,45 @@
 //! `detfill convert`.
 
-/// Not built yet
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
 
-pub fn run(_: Args, _: &super::Global) -> anyhow::Result<()> {
-    anyhow::bail!("`convert` is not built yet")
+use anyhow::{Result, ensure};
+use detfill::checkpoint::{Description, Model, NumberFormat};
+use detfill::data::{Domain, Hint};
+
+use super::console;
+
+/// Write a model's weights as a safetensors file that describes itself
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  detfill convert last_model.pth mine.safetensors --size 256 --hint dot")]
+pub struct Args {
+    /// A .pth or .safetensors file, `mini`, a released name, or hf://owner/repo/file
+    model: String,
+    /// The .safetensors file to write
+    out: PathBuf,
+    /// The side of the pictures that it was trained on [default: the model's]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    size: Option<u32>,
+    /// The hints that it was trained on [default: the model's]
+    #[arg(long)]
+    hint: Option<Hint>,
+    /// The pictures that it was trained on [default: the model's]
+    #[arg(long)]
+    domain: Option<Domain>,
+    /// How to store the numbers
+    #[arg(long, default_value = "f32")]
+    dtype: NumberFormat,
+    /// Replace OUT if it exists
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(args: Args, _: &super::Global) -> Result<()> {
+    let Args { model, out, size, hint, domain, dtype, force } = args;
+    let shown = out.display();
+    ensure!(out.extension().is_some_and(|end| end == "safetensors"), "{shown} should end in .safetensors");
+    ensure!(force || !out.exists(), "{shown} exists; give another name, or --force to replace it");
+    let model = Model::load(&model, &super::fetch::fetcher()?)?;
+    Description { size, hint, domain }.or(model.description).save(&out, &model.weights, dtype)?;
+    let parameters: usize = model.weights.values().map(|tensor| tensor.elem_count()).sum();
+    console::print(format!("{shown}: {parameters} parameters in {} tensors", model.weights.len()))
 }
