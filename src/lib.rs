@@ -4,7 +4,7 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | plumbing | [`files`], [`random`], [`launch`], [`fetch`] |
+//! | plumbing | [`files`], [`launch`], [`fetch`] |
 //! | pictures | [`data`], [`hints`] |
 //! | networks | [`engine`], [`model`], [`checkpoint`], [`config`] |
 //! | jobs | [`eval`], [`run`], [`train`], [`colorize`] |
@@ -21,6 +21,5 @@ pub mod hints;
 pub mod launch;
 pub mod model;
 pub mod prepare;
-pub mod random;
 pub mod run;
 pub mod train;

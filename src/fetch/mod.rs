@@ -3,6 +3,9 @@
 //! A [`Fetcher`] hands out local paths and downloads what is missing on the way. A file takes its name only when it is
 //! whole and matches its published hash, so whatever has a name in the cache can be used without the network.
 
+mod archive;
+mod danbooru;
+mod dataset;
 mod http;
 mod hub;
 mod releases;
@@ -13,6 +16,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+pub use archive::unzip_member;
+pub use danbooru::Danbooru;
+pub use dataset::TEST_IDS;
 pub use hub::Hub;
 pub use releases::Release;
 
@@ -43,27 +49,34 @@ pub struct Settings {
     pub cache: PathBuf,
     /// A server that holds every file that is not on the hub, under the file's own name.
     pub mirror: Option<String>,
+    /// A folder whose files stand in for the metrics' published weights, unchecked.
+    pub own_weights: Option<PathBuf>,
     /// Never touch the network.
     pub offline: bool,
     /// The Hugging Face hub and its cache.
     pub hub: Hub,
-    /// The wait before the first retry. It doubles with each further one.
+    /// The time between two Danbooru posts, and before a first retry. It doubles with each further retry.
     pub pause: Duration,
 }
 
 impl Settings {
-    /// Reads `DETFILL_CACHE`, `DETFILL_MIRROR`, `DETFILL_OFFLINE` and the hub's variables.
+    /// Reads `DETFILL_CACHE`, `DETFILL_MIRROR`, `DETFILL_WEIGHTS`, `DETFILL_OFFLINE` and the hub's variables.
     pub fn from_env() -> Result<Self> {
         let cache = path_variable("DETFILL_CACHE").or_else(|| Some(dirs::cache_dir()?.join("detfill")));
         let cache = cache.context("this account has no cache folder; set DETFILL_CACHE to one")?;
-        let hub = Hub::from_env(&cache);
-        Ok(Self { mirror: variable("DETFILL_MIRROR"), offline: switch("DETFILL_OFFLINE"), hub, ..Self::offline(cache) })
+        let own_weights = path_variable("DETFILL_WEIGHTS");
+        if let Some(folder) = &own_weights {
+            ensure!(folder.is_dir(), "DETFILL_WEIGHTS is {}, which is not a folder", folder.display());
+        }
+        let (mirror, offline, hub) = (variable("DETFILL_MIRROR"), switch("DETFILL_OFFLINE"), Hub::from_env(&cache));
+        Ok(Self { mirror, own_weights, offline, hub, ..Self::offline(cache) })
     }
 
     /// Settings that use nothing but the folder `cache`.
     pub fn offline(cache: impl Into<PathBuf>) -> Self {
         let cache = cache.into();
-        Self { hub: Hub::at(cache.join("hub")), cache, mirror: None, offline: true, pause: Duration::from_secs(1) }
+        let hub = Hub::at(cache.join("hub"));
+        Self { cache, mirror: None, own_weights: None, offline: true, hub, pause: Duration::from_secs(1) }
     }
 }
 
@@ -109,8 +122,14 @@ impl Fetcher {
         Ok(path)
     }
 
-    /// Passes a note on to the user.
-    pub(crate) fn note(&self, text: &str) {
+    /// The user's own file in place of the published weights of this name, if there is one. The user is told.
+    pub fn own_weights(&self, name: &str) -> Option<PathBuf> {
+        let path = Some(self.settings.own_weights.as_ref()?.join(name)).filter(|path| path.exists())?;
+        self.note(&format!("using {} unchecked, in place of the published weights", path.display()));
+        Some(path)
+    }
+
+    fn note(&self, text: &str) {
         (self.report)(Event::Note(text));
     }
 
