@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 /// Whether a finished file must also survive a power cut.
@@ -14,6 +14,14 @@ pub enum Durability {
     Renamed,
     /// Also flushed to the disk before it takes its name. For files that cost hours.
     Synced,
+}
+
+/// A text file that a user wrote: UTF-8, or UTF-16 where a byte-order mark says so.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "{} is not UTF-8 text; save it as UTF-8", path.display());
+    Ok(text.into_owned())
 }
 
 /// Writes `bytes` to `path`, whole or not at all, creating its folders.

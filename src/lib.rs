@@ -18,6 +18,7 @@ pub mod eval;
 pub mod fetch;
 pub mod files;
 pub mod hints;
+mod kernels;
 pub mod launch;
 pub mod model;
 pub mod prepare;

@@ -25,7 +25,7 @@ impl Scratch {
         let mut command = Command::new(env!("CARGO_BIN_EXE_detfill"));
         command.args(line.split_whitespace().map(|word| word.strip_prefix('@').map_or(word.into(), repo)));
         command.current_dir(self.0.path()).env("HOME", self.0.path()).env("DETFILL_CACHE", self.path("cache"));
-        command.env("HF_HOME", self.path("hub"));
+        command.env("HF_HOME", self.path("hub")).env("DETFILL_OFFLINE", "1");
         command
     }
 
