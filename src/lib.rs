@@ -4,7 +4,7 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | plumbing | [`files`], [`launch`], [`fetch`] |
+//! | plumbing | [`files`], [`random`], [`launch`], [`fetch`] |
 //! | pictures | [`data`], [`hints`] |
 //! | networks | [`engine`], [`model`], [`checkpoint`], [`config`] |
 //! | jobs | [`eval`], [`run`], [`train`], [`colorize`] |
@@ -22,5 +22,6 @@ mod kernels;
 pub mod launch;
 pub mod model;
 pub mod prepare;
+pub mod random;
 pub mod run;
 pub mod train;
