@@ -1,10 +1,12 @@
 //! `detfill eval`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use detfill::eval::pairing::{Matcher, Paired, Pairing};
-use detfill::eval::{self, Evaluator, Metric, Scored};
+use detfill::eval::pairing::{self, Matcher, Paired, Pairing};
+use detfill::eval::{self, Evaluator, Metric, Scored, SetScorer};
+use detfill::fetch::Fetcher;
+use serde_json::{Map, Value};
 
 use super::{Global, console};
 
@@ -20,11 +22,26 @@ pub struct Args {
     gt: PathBuf,
     #[arg(long, num_args = 1.., default_values = ["mse", "psnr", "ssim"], value_name = "NAME", help = METRICS)]
     metrics: Vec<String>,
+    /// Also compare the folders as wholes; both if none is named. With `--metrics none` they need not pair up
+    #[arg(long = "set_metrics", alias = "set-metrics", num_args = 0.., ignore_case = true, value_name = "NAME")]
+    set_metrics: Option<Vec<SetMetric>>,
+    /// The pictures that each round of KID draws [default: 50, or the smaller folder]
+    #[arg(long, requires = "set_metrics", value_name = "N")]
+    kid_subset: Option<usize>,
+    /// The seed of KID's draws
+    #[arg(long, requires = "set_metrics", default_value_t = 1234)]
+    seed: u64,
     /// How the folders' files are matched
     #[arg(long, default_value = "sorted")]
     pairing: Pairing,
     #[command(flatten)]
     options: Options,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum SetMetric {
+    Fid,
+    Kid,
 }
 
 pub const METRICS: &str = "Any of mse, psnr, ssim, lpips, openclip, dino, dreamsim (together: paper), mae, ms_ssim, \
@@ -67,8 +84,41 @@ pub fn score<'a>(evaluator: &'a Evaluator, pictures: &'a [Paired]) -> Result<Sco
     evaluator.score_files(pictures, || bar.inc(1))
 }
 
-fn pairs(args: &Args) -> Result<Vec<Paired>> {
-    let (pred, gt): (&Path, &Path) = (&args.pred, &args.gt);
+impl Args {
+    fn pair_scores(&self, global: &Global, fetcher: &Fetcher) -> Result<Map<String, Value>> {
+        let (metrics, options) = (Metric::parse_list(&self.metrics)?, &self.options);
+        let pictures = match self.pred.is_dir() {
+            true => options.matcher(self.pairing).pair(&[&self.pred], &self.gt)?,
+            false => vec![Paired { truth: self.gt.clone(), predictions: vec![self.pred.clone()] }],
+        };
+        let evaluator = Evaluator::new(&metrics, options.resize, global.device, fetcher)?;
+        let scored = score(&evaluator, options.limited(&pictures))?;
+        options.write_per_image(&scored, &[])?;
+        Ok(eval::named(&metrics, &scored.means()[0]))
+    }
+
+    fn set_scores(&self, wanted: &[SetMetric], global: &Global, fetcher: &Fetcher) -> Result<Map<String, Value>> {
+        let list = |folder| pairing::pictures(folder, &|text| console::note(text));
+        let (predictions, truths) = (list(&self.pred)?, list(&self.gt)?);
+        let (predictions, truths) = (self.options.limited(&predictions), self.options.limited(&truths));
+        let scorer = SetScorer::new(self.options.resize, global.device, fetcher)?;
+        let bar = console::bar("embedding", (predictions.len() + truths.len()) as u64);
+        let embed = |paths| scorer.embed(paths, |count| bar.inc(count as u64));
+        let (ours, theirs, mut scores) = (embed(predictions)?, embed(truths)?, Map::new());
+        if wanted.is_empty() || wanted.contains(&SetMetric::Fid) {
+            scores.insert("fid".into(), theirs.fid(&ours)?.into());
+        }
+        if wanted.is_empty() || wanted.contains(&SetMetric::Kid) {
+            let (mean, deviation) = theirs.kid(&ours, self.kid_subset, self.seed)?;
+            scores.extend([("kid".into(), mean.into()), ("kid_std".into(), deviation.into())]);
+        }
+        scores.extend([("n_pred".into(), predictions.len().into()), ("n_gt".into(), truths.len().into())]);
+        Ok(scores)
+    }
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let (pred, gt, fetcher) = (&args.pred, &args.gt, super::fetch::fetcher()?);
     for path in [pred, gt] {
         ensure!(path.exists(), "{} does not exist", path.display());
     }
@@ -78,17 +128,12 @@ fn pairs(args: &Args) -> Result<Vec<Paired>> {
         pred.display(),
         gt.display()
     );
-    match pred.is_dir() {
-        true => args.options.matcher(args.pairing).pair(&[pred], gt),
-        false => Ok(vec![Paired { truth: gt.into(), predictions: vec![pred.into()] }]),
-    }
-}
-
-pub fn run(args: Args, global: &Global) -> Result<()> {
-    let (metrics, options) = (Metric::parse_list(&args.metrics)?, &args.options);
-    let pictures = pairs(&args)?;
-    let evaluator = Evaluator::new(&metrics, options.resize, global.device, &super::fetch::fetcher()?)?;
-    let scored = score(&evaluator, options.limited(&pictures))?;
-    // The scores are printed even if a file cannot be written.
-    options.write_per_image(&scored, &[]).and(console::print_json(&eval::named(&metrics, &scored.means()[0])))
+    let Some(wanted) = &args.set_metrics else { return console::print_json(&args.pair_scores(global, &fetcher)?) };
+    ensure!(pred.is_dir(), "--set_metrics compares two folders, and {} is not one", pred.display());
+    let is_unpaired = args.metrics == ["none"];
+    ensure!(!is_unpaired || args.options.per_image.is_none(), "--per-image needs --metrics other than none");
+    eval::weights::inception(&fetcher)?;
+    let mut scores = if is_unpaired { Map::new() } else { args.pair_scores(global, &fetcher)? };
+    scores.extend(args.set_scores(wanted, global, &fetcher)?);
+    console::print_json(&scores)
 }

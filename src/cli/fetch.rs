@@ -1,6 +1,5 @@
 //! `detfill fetch`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -8,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use detfill::data::Item;
 use detfill::eval::{Metric, weights};
 use detfill::fetch::{Danbooru, Event, Fetcher, Release, Settings, TEST_IDS};
+use detfill::files;
 use indicatif::ProgressBar;
 
 use super::console;
@@ -60,7 +60,7 @@ impl Args {
 
     fn originals(&self, fetcher: &Fetcher, root: &Path) -> Result<String> {
         let list = self.ids.clone().unwrap_or(root.join(TEST_IDS));
-        let items = fs::read_to_string(&list).map_err(Into::into).and_then(|text| Item::parse_list(&text));
+        let items = files::read_text(&list).and_then(|text| Item::parse_list(&text));
         let mut items = items.with_context(|| format!("cannot read ids from {} (see --ids)", list.display()))?;
         items.sort_by_key(Item::file_name);
         items.truncate(self.limit.map_or(usize::MAX, Into::into));

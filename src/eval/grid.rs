@@ -100,7 +100,7 @@ impl Grid {
     }
 
     fn from_manifest(root: &Path, on_disk: &[PathBuf], truths: &Path, matcher: &Matcher) -> Result<Self> {
-        let manifest: Manifest = serde_json::from_str(&std::fs::read_to_string(root.join(MANIFEST))?)?;
+        let manifest: Manifest = serde_json::from_str(&crate::files::read_text(&root.join(MANIFEST))?)?;
         if let Some(protocol) = manifest.protocol.filter(|protocol| protocol != PROTOCOL) {
             bail!("its protocol is {protocol:?}, and this detfill knows {PROTOCOL}; upgrade detfill");
         }

@@ -7,12 +7,15 @@ mod auc;
 mod colour;
 mod evaluator;
 mod grid;
+pub mod lpips;
 mod metric;
+mod net;
 pub mod pairing;
 mod pixel;
 pub mod plot;
 mod report;
 mod resize;
+mod sets;
 pub mod weights;
 
 pub use auc::{Curve, hint_auc, protocol};
@@ -20,13 +23,10 @@ pub use evaluator::{Evaluator, Group, Prepared};
 pub use grid::Grid;
 pub use metric::Metric;
 pub use report::{Scored, named};
+pub use sets::{Cloud, SetScorer};
 
 /// One value for each metric, in the order of [`Evaluator::metrics`].
 pub type Scores = Vec<f64>;
 
 /// The side that the protocol stretches pictures to before the pixel metrics, LPIPS, DISTS, FID and KID.
 pub const RESIZE: u32 = 256;
-
-fn vectorised<R>(work: impl FnOnce() -> R) -> R {
-    work()
-}

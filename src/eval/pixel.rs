@@ -1,7 +1,7 @@
 //! Errors and structural similarity of two pictures of one size.
 
 use super::resize::Floats;
-use super::vectorised;
+use crate::engine::vectorised;
 
 /// The side of SSIM's window.
 pub(super) const WINDOW: usize = 11;

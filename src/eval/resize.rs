@@ -1,11 +1,13 @@
 //! The two antialiased resamplers that the metrics are defined on, each exact to the last bit of its reference.
 
+use std::ops::Range;
+
 use image::RgbImage;
 
-use super::vectorised;
+use crate::engine::vectorised;
 
 /// A picture in floats: rows of red, green, blue.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Floats {
     pub width: usize,
     pub height: usize,
@@ -42,9 +44,10 @@ fn triangle_taps(inputs: usize, outputs: usize) -> Vec<Taps<f32>> {
     (0..outputs).map(taps).collect()
 }
 
-/// Scales to 0..1 and stretches to `width` x `height`, as torchvision's antialiased bilinear resize does.
-pub(super) fn bilinear(picture: &RgbImage, width: usize, height: usize) -> Floats {
+/// Scales to 0..1 and, unless `side` is 0, stretches to a square as torchvision's antialiased bilinear resize does.
+pub(super) fn stretch(picture: &RgbImage, side: u32) -> Floats {
     let (from_width, from_height) = (picture.width() as usize, picture.height() as usize);
+    let (width, height) = if side == 0 { (from_width, from_height) } else { (side as usize, side as usize) };
     let (across, down) = (triangle_taps(from_width, width), triangle_taps(from_height, height));
     vectorised(
         #[inline(always)]
@@ -85,4 +88,55 @@ pub(super) fn bilinear(picture: &RgbImage, width: usize, height: usize) -> Float
             Floats { width, height, values }
         },
     )
+}
+
+/// Keys' cubic convolution kernel with parameter `a`.
+pub(super) fn cubic(distance: f64, a: f64) -> f64 {
+    match distance.abs() {
+        t if t < 1.0 => ((a + 2.0) * t - (a + 3.0)) * t * t + 1.0,
+        t if t < 2.0 => (((t - 5.0) * t + 8.0) * t - 4.0) * a,
+        _ => 0.0,
+    }
+}
+
+/// Pillow's weights are integers with this many fractional bits.
+const BITS: u32 = 22;
+
+fn cubic_taps(inputs: usize, outputs: usize, wanted: Range<usize>) -> Vec<Taps<i32>> {
+    let scale = inputs as f64 / outputs as f64;
+    let stretch = scale.max(1.0);
+    let taps = |output: usize| {
+        let centre = scale * (output as f64 + 0.5);
+        let [first, end] = [-2.0, 2.0].map(|reach| ((centre + reach * stretch + 0.5) as usize).min(inputs));
+        let weight = |input: usize| cubic((input as f64 - centre + 0.5) * (1.0 / stretch), -0.5);
+        let sum: f64 = (first..end).map(weight).sum();
+        Taps { first, weights: (first..end).map(|i| (weight(i) / sum * f64::from(1 << BITS)).round() as i32).collect() }
+    };
+    wanted.map(taps).collect()
+}
+
+/// The square of `side` pixels at `corner` of the picture stretched to `size`, by Pillow's 8-bit bicubic resize.
+/// Only that square is computed, so a long strip costs no more than a square picture.
+pub(super) fn bicubic_crop(picture: &RgbImage, size: [usize; 2], corner: [usize; 2], side: usize) -> Vec<u8> {
+    let from = [picture.width() as usize, picture.height() as usize];
+    let [across, down] = [0, 1].map(|axis| cubic_taps(from[axis], size[axis], corner[axis]..corner[axis] + side));
+    let (top, bottom) = (down[0].first, down[side - 1].first + down[side - 1].weights.len());
+    let (half, byte) = (1 << (BITS - 1), |sum: i32| (sum >> BITS).clamp(0, 255) as u8);
+    let mut narrow = Vec::with_capacity(3 * side * (bottom - top));
+    for row in picture.as_raw().chunks_exact(3 * from[0]).take(bottom).skip(top) {
+        for taps in &across {
+            let pixels = row[3 * taps.first..].as_chunks::<3>().0.iter().zip(&taps.weights);
+            let sum = pixels.fold([half; 3], |sum, (pixel, w)| [0, 1, 2].map(|c| sum[c] + i32::from(pixel[c]) * w));
+            narrow.extend(sum.map(byte));
+        }
+    }
+    let mut square = Vec::with_capacity(3 * side * side);
+    for taps in &down {
+        let mut sums = vec![half; 3 * side];
+        for (row, weight) in narrow.chunks_exact(3 * side).skip(taps.first - top).zip(&taps.weights) {
+            sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += i32::from(value) * weight);
+        }
+        square.extend(sums.into_iter().map(byte));
+    }
+    square
 }

@@ -9,7 +9,7 @@ use crate::fetch::{Fetcher, Release, unzip_member};
 
 /// A file of pretrained weights.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Published {
+enum Published {
     /// An address and its SHA-256.
     Web(&'static str, &'static str),
     /// A file in one commit of a repository of the hub.
@@ -24,30 +24,30 @@ const ALEXNET: Published = Web(
     "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth",
     "7be5be791159472b1fbf3c69796f7cb30dca7ad8466c2df70058c37116cdee02",
 );
-pub(super) const INCEPTION: Published = Web(
+const INCEPTION: Published = Web(
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth",
     "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
 );
-pub(super) const VGG16: Published = Hub {
+const VGG16: Published = Hub {
     repo: "timm/vgg16.tv_in1k",
     commit: "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
     file: "model.safetensors",
     sha256: "57b026918159a6bf9faf8405c3a551903768e7138989d9c6224a14227203fad8",
 };
-pub(super) const OPENCLIP: Published = Hub {
+const OPENCLIP: Published = Hub {
     repo: "laion/CLIP-ViT-B-32-laion2B-s34B-b79K",
     commit: "1a25a446712ba5ee05982a381eed697ef9b435cf",
     file: "open_clip_model.safetensors",
     sha256: "ac4f8c4b88af6d963118cbf40ad93176d092abbedfcb752601ae1866352656e6",
 };
-pub(super) const DINOV2: Published = Hub {
+const DINOV2: Published = Hub {
     repo: "facebook/dinov2-base",
     commit: "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
     file: "model.safetensors",
     sha256: "d73036b56966966d07975d696bde331762f37297e2f095de8cea0040c3aa0841",
 };
 /// DreamSim's three backbones, then its adapter's settings and weights.
-pub(super) const DREAMSIM: [Published; 5] = [
+const DREAMSIM: [Published; 5] = [
     Hub {
         repo: "timm/vit_base_patch16_224.dino",
         commit: "4735e392aa9f07d74d9aa296f7be800da73699df",
@@ -74,7 +74,7 @@ impl Published {
     }
 
     /// The local file, downloaded if need be.
-    pub fn path(self, fetcher: &Fetcher) -> Result<PathBuf> {
+    fn path(self, fetcher: &Fetcher) -> Result<PathBuf> {
         match (fetcher.own_weights(&self.name()), self) {
             (Some(own), _) => Ok(own),
             (None, Web(url, sha256)) => fetcher.file(url, Some(sha256)),

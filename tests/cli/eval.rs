@@ -7,7 +7,7 @@ use detfill::files;
 use image::RgbImage;
 use serde_json::{Value, json};
 
-use crate::common::Scratch;
+use crate::common::{Scratch, repo};
 
 fn json_of(scratch: &Scratch, line: &str) -> Value {
     serde_json::from_str(&scratch.ok(line)).unwrap()
@@ -17,13 +17,10 @@ fn assert_close(found: &Value, expected: f64, tolerance: f64) {
     assert!((found.as_f64().unwrap() - expected).abs() <= tolerance, "{found} is not {expected}");
 }
 
-/// Writes `truth.png` and `guess.png`, 403 x 300, for which the Python packages' scores are recorded.
+/// Copies in `truth.png` and `guess.png`, 403 x 300, for which the Python packages' scores are recorded.
 fn write_pattern(scratch: &Scratch) {
-    let truth = |x: u32, y: u32, c: u32| (37 * (x / 23) + 59 * (y / 17) + 83 * c + x * y / 97) % 256;
-    let guess = |x: u32, y: u32, c: u32| (7 * truth(x, y, c) / 8 + (x / 5 + y / 7 + 11 * c) % 48).min(255);
-    for (name, value) in [("truth.png", &truth as &dyn Fn(u32, u32, u32) -> u32), ("guess.png", &guess)] {
-        let picture = RgbImage::from_fn(403, 300, |x, y| [0, 1, 2].map(|c| value(x, y, c) as u8).into());
-        write_png(&scratch.path(name), &picture).unwrap();
+    for name in ["truth.png", "guess.png"] {
+        fs::copy(repo("tests/fixtures/metrics").join(name), scratch.path(name)).unwrap();
     }
 }
 

@@ -197,8 +197,9 @@ fn png(colour: [u8; 4]) -> Vec<u8> {
 
 /// Post 1 is there, 2 is restricted, 3 is deleted and 4 is a film. Post 1 is busy at first.
 fn danbooru() -> (Server, Server) {
-    let cdn =
-        Server::new(|head, _| reply("200 OK", &if head.starts_with("get /1") { png([200, 10, 30, 0]) } else { content() }));
+    let cdn = Server::new(|head, _| {
+        reply("200 OK", &if head.starts_with("get /1") { png([200, 10, 30, 0]) } else { content() })
+    });
     let files = cdn.url.clone();
     let api = Server::new(move |head, number| match &head["get /posts/".len()..][..1] {
         _ if number == 0 => reply("429 Too Many Requests\r\nRetry-After: 0", b""),
