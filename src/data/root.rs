@@ -97,7 +97,7 @@ impl Root {
     pub fn items(&self, split: Split) -> Result<Vec<Item>> {
         let list = self.list_path(split);
         let (origin, items) = if list.exists() {
-            let items = Item::parse_list(&std::fs::read_to_string(&list)?);
+            let items = Item::parse_list(&crate::files::read_text(&list)?);
             (list.clone(), items.with_context(|| format!("cannot use {}", list.display()))?)
         } else if split == Split::Valid {
             return Ok(Vec::new());

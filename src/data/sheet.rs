@@ -36,12 +36,20 @@ pub fn grid(title: &str, headings: &[impl AsRef<str>], rows: &[Row], cell: u32) 
             write(&mut sheet, text, (GAP, top(row) + indent + line * LINE), labels);
         }
         for (column, picture) in pictures.iter().enumerate() {
-            let filter = if picture.width() > cell { FilterType::Triangle } else { FilterType::Nearest };
-            let picture = imageops::resize(picture, cell, cell, filter);
-            imageops::replace(&mut sheet, &picture, left(column).into(), top(row).into());
+            imageops::replace(&mut sheet, &fit(picture, cell), left(column).into(), top(row).into());
         }
     }
     sheet
+}
+
+/// A picture stretched to `cell` x `cell`: smoothly where it shrinks, in sharp pixels where it grows.
+pub fn fit(picture: &RgbImage, cell: u32) -> RgbImage {
+    imageops::resize(
+        picture,
+        cell,
+        cell,
+        if picture.width() > cell { FilterType::Triangle } else { FilterType::Nearest },
+    )
 }
 
 fn advance(letter: char) -> f32 {
