@@ -11,6 +11,7 @@ use super::{Contents, Format, Metadata, NumberFormat, Tensors};
 use crate::data::{Domain, Hint};
 use crate::fetch::{Fetcher, Release};
 use crate::files;
+use crate::model::Architecture;
 
 const FORMAT: Format = Format { kind: "model", version: 1 };
 const BUILT_IN: &[u8] = include_bytes!("../../checkpoints/mini.safetensors");
@@ -74,6 +75,8 @@ pub struct Model {
     pub sha256: String,
     /// What it was trained for.
     pub description: Description,
+    /// Its U-Net, as its tensors' names and shapes show it.
+    pub architecture: Architecture,
     /// The U-Net's tensors, under upstream's names without `denoise_fn.`.
     pub weights: Tensors,
 }
@@ -128,13 +131,13 @@ impl Model {
                 ensure!(all_finite(tensor)?, "its tensor {name:?} holds values that are not finite");
                 Ok(())
             })?;
-            anyhow::Ok(description)
+            anyhow::Ok((description, Architecture::of(&weights)?))
         };
         let shown = path.unwrap_or(Path::new(Self::BUILT_IN)).display();
-        let description = check().with_context(|| format!("{shown} is not a usable DetFill model"))?;
+        let (description, architecture) = check().with_context(|| format!("{shown} is not a usable DetFill model"))?;
         let released = Release::all().find(|release| release.sha256 == sha256).map(Description::of_release);
         let description = description.or(released.unwrap_or_default());
-        Ok(Self { name, path: path.map(Path::to_owned), sha256, description, weights })
+        Ok(Self { name, path: path.map(Path::to_owned), sha256, description, architecture, weights })
     }
 
     /// Whether this is the small demonstration model.

@@ -40,6 +40,5 @@ pub fn run(args: Args, _: &super::Global) -> Result<()> {
     ensure!(force || !out.exists(), "{shown} exists; give another name, or --force to replace it");
     let model = Model::load(&model, &super::fetch::fetcher()?)?;
     Description { size, hint, domain }.or(model.description).save(&out, &model.weights, dtype)?;
-    let parameters: usize = model.weights.values().map(|tensor| tensor.elem_count()).sum();
-    console::print(format!("{shown}: {parameters} parameters in {} tensors", model.weights.len()))
+    console::print(format!("{shown}: {}, {} parameters", model.architecture, model.architecture.parameter_count()))
 }

@@ -20,6 +20,8 @@ fn what_is_no_model_is_refused_and_nothing_is_written() {
     let scratch = Scratch::new();
     std::fs::write(scratch.path("page.pth"), "<html>Not Found</html>").unwrap();
     scratch.refused("convert page.pth out.safetensors", "page.pth: it begins \"<html>");
+    scratch
+        .refused("convert @tests/fixtures/checkpoint/zip.pth out.safetensors", "zip.pth is not a usable DetFill model");
     scratch.refused("convert missing.pth out.safetensors", "no model `missing.pth`");
     scratch.refused("convert hf://owner out.safetensors", "hf://owner/repo/file");
     scratch.refused("convert mini out.pth", "should end in .safetensors");
