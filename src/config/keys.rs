@@ -100,6 +100,7 @@ impl Config {
             ("model.BB.optimizer.lr", within(&mut adam.rate, 0.0..)),
             ("model.BB.optimizer.beta1", within(&mut adam.beta1, 0.0..1.0)),
             ("model.BB.optimizer.beta2", within(&mut adam.beta2, 0.0..1.0)),
+            ("model.BB.optimizer.eps", within(&mut adam.epsilon, 1e-30..)),
             ("model.BB.optimizer.clip_grad_norm", within(&mut adam.clip_norm, 1e-9..)),
             ("model.BB.lr_scheduler.type", any(&mut schedule.decay)),
             ("model.BB.lr_scheduler.warmup_steps", any(&mut schedule.warm_up)),

@@ -115,6 +115,8 @@ pub struct Adam {
     pub beta1: f64,
     /// The decay of its square.
     pub beta2: f64,
+    /// What is added to the denominator.
+    pub epsilon: f64,
     /// The longest gradient; a longer one is scaled down to it.
     pub clip_norm: Option<f64>,
 }
@@ -192,7 +194,7 @@ impl Default for Config {
                 preview_interval: 1.0,
                 validation_interval: 1000.0,
             },
-            adam: Adam { rate: 1e-4, beta1: 0.9, beta2: 0.999, clip_norm: None },
+            adam: Adam { rate: 1e-4, beta1: 0.9, beta2: 0.999, epsilon: 1e-8, clip_norm: None },
             schedule: Schedule {
                 decay: Decay::Plateau,
                 warm_up: 0,

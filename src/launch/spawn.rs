@@ -5,7 +5,7 @@
 
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{env, io, thread};
 
@@ -26,11 +26,21 @@ impl Drop for Children {
 }
 
 /// Runs `count` copies of this command, until all have succeeded or one has failed.
+///
+/// After SIGINT or SIGTERM it waits for them to stop, then ends this process by that signal.
 pub fn run(count: usize) -> Result<()> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, stop.clone())?;
+    let signal = Arc::new(AtomicUsize::new(0));
+    for number in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_usize(number, signal.clone(), number as usize)?;
     }
+    let result = supervise(count, &signal);
+    match signal.load(Ordering::Relaxed) {
+        0 => result,
+        number => Ok(signal_hook::low_level::emulate_default_handler(number as i32)?),
+    }
+}
+
+fn supervise(count: usize, signal: &AtomicUsize) -> Result<()> {
     let threads = (rayon::current_num_threads() / count).max(1);
     let mut children = Children(Vec::new());
     for rank in 0..count {
@@ -44,7 +54,7 @@ pub fn run(count: usize) -> Result<()> {
     loop {
         let mut running = false;
         for (rank, child) in children.0.iter_mut().enumerate() {
-            if stop.load(Ordering::Relaxed) {
+            if signal.load(Ordering::Relaxed) != 0 {
                 child.stdin = None;
             }
             match child.try_wait()? {
