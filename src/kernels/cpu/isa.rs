@@ -98,3 +98,10 @@ pub(super) fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
 pub(super) fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
+
+/// Lets a closure that is bound to a name carry `#[inline(always)]`, which stable Rust allows on arguments only.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn inlined<R, F: FnOnce() -> R>(work: F) -> F {
+    work
+}

@@ -1,19 +1,68 @@
-//! The operators on the CPU.
+//! The operators on the CPU, channels last.
+//!
+//! The fastest frameworks convolve directly at nine tenths of the processor's peak, so only fewer multiplications
+//! can beat them. A 3x3 convolution is therefore cut into Winograd [`tiles`]: the [`reader`] applies norm and SiLU on
+//! the way in, [`spread`] transforms the pixels, one small [`product`] does all the multiplying, and the [`writer`]
+//! adds bias and residual on the way out. Other convolutions take the same road with a tile of one pixel.
 
+mod attention;
+mod backward;
+mod conv;
+mod elementwise;
+mod filter;
+mod input;
 mod isa;
+mod memory;
+mod norm;
+mod product;
+mod reader;
+mod spread;
+#[cfg(test)]
+mod tests;
+mod tiles;
+mod vector;
+mod writer;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
-pub use isa::vectorised;
+use std::sync::Arc;
 
 use anyhow::Result;
-use candle_core::Device;
+use candle_core::{Device, Tensor};
 
+use self::filter::{PackedFilter, Use};
+pub use self::isa::vectorised;
+use self::isa::{Isa, Level};
+use self::memory::Pool;
 use super::*;
 
-pub struct Cpu;
+fn knob(index: usize, default: usize) -> usize {
+    static K: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| {
+        (0..16).map(|i| std::env::var(format!("K{i}")).ok().map(|s| s.parse().unwrap())).collect()
+    });
+    K[index].unwrap_or(default)
+}
+
+/// The activations, in floats, below which more pictures at once keep the threads busier.
+const SMALL: usize = 1 << 21;
+/// The activations above which they only cost memory: 512 MiB.
+const LARGE: usize = 1 << 27;
+
+pub struct Cpu {
+    isa: Isa,
+    /// Whether filters that are kept take pairs of i16.
+    pairs: bool,
+    pool: Pool,
+}
 
 impl Cpu {
-    pub fn open(_: Products) -> Result<Self> {
-        Ok(Self)
+    pub fn open(products: Products) -> Result<Self> {
+        Ok(Self::on(Isa::chosen()?, products))
+    }
+
+    fn on(isa: Isa, products: Products) -> Self {
+        // Without an instruction for pairs, f32 is the faster as well as the better.
+        Self { isa, pairs: products == Products::Half && isa.level() != Level::Portable, pool: Pool::default() }
     }
 }
 
@@ -23,10 +72,51 @@ impl Backend for Cpu {
     }
 
     fn name(&self) -> String {
-        "CPU".into()
+        format!("CPU ({})", self.isa)
     }
 
-    fn batch(&self, _floats: usize) -> Result<Batch> {
-        Ok(Batch { preferred: 1, most: 1 })
+    fn batch(&self, floats: usize) -> Result<Batch> {
+        let most = (LARGE / floats.max(1)).max(1);
+        Ok(Batch { preferred: (rayon::current_num_threads() * SMALL / floats.max(1)).clamp(1, most.min(64)), most })
+    }
+
+    fn import(&self, planes: &[&Tensor]) -> Result<Features> {
+        elementwise::import(self, planes)
+    }
+
+    fn pack(&self, filter: &Filter) -> Result<Option<Packed>> {
+        Ok(Some(Arc::new(PackedFilter::new(self, filter, Use::Kept)?)))
+    }
+
+    fn conv(&self, op: &Conv) -> Result<Features> {
+        conv::forward(self, op)
+    }
+
+    fn conv_backward(&self, op: &Conv, d_output: &Features, want_inputs: bool) -> Result<ConvGradients> {
+        backward::conv(self, op, d_output, want_inputs)
+    }
+
+    fn resample_backward(&self, resample: Resample, d_output: &Features) -> Result<Features> {
+        elementwise::resample_backward(self, resample, d_output)
+    }
+
+    fn add(&self, a: &Features, b: &Features) -> Result<Features> {
+        elementwise::add(self, a, b)
+    }
+
+    fn attention(&self, qkv: &Features) -> Result<Attended> {
+        attention::forward(self, qkv)
+    }
+
+    fn attention_backward(&self, qkv: &Features, attended: &Attended, d_output: &Features) -> Result<Features> {
+        attention::backward(self, qkv, attended, d_output)
+    }
+
+    fn adam(&self, step: &AdamStep) -> Result<()> {
+        elementwise::adam(self, step)
+    }
+
+    fn sum_of_squares(&self, values: &Tensor) -> Result<f64> {
+        elementwise::sum_of_squares(values)
     }
 }
