@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use detfill::checkpoint::Description;
 use detfill::eval::{self, Evaluator, Metric};
+use detfill::launch::{Launcher, Rank};
 use detfill::run::{self, Format, Plan, Results, Row, Shard};
 
 use super::sample::options::{DataOptions, GridOptions, ModelOptions};
@@ -65,16 +66,16 @@ pub fn run(mut args: Args, global: &Global) -> Result<()> {
     let (folder, fetcher) = (out.join("metrics"), super::fetch::fetcher()?);
     Evaluator::fetch_weights(&metrics, &fetcher)?;
 
-    let (device, has_worked) = match place(&mut plan, args.model.devices.as_ref(), global, job)? {
-        Some((device, job)) => (job.map(|job| job.sample(&plan, device, &out)).transpose().map(|_| device)?, true),
-        None => (global.device, false),
-    };
+    // The parent of `--devices` gets no place. It comes here when its children have sampled and scored their shares.
+    let placed = place(&mut plan, args.model.devices.as_ref(), global, job)?;
+    let (device, job) = placed.unwrap_or((global.device, None));
+    if let Some(job) = job {
+        job.sample(&plan, device, &out)?;
+    }
     let evaluator = Evaluator::new(&metrics, eval::RESIZE, device, &fetcher)?;
     if plan.shard != Shard::WHOLE {
-        if has_worked {
-            run::score_share(&plan, &results, &evaluator, &folder, &mut progress("scoring"))?;
-        }
-        if !has_worked || args.model.devices.is_none() {
+        run::score_share(&plan, &results, &evaluator, &folder, &mut progress("scoring"))?;
+        if Rank::from_env()?.launcher != Launcher::Detfill {
             console::note("This share is scored. When all are, repeat the command as one unsharded run for the row.");
         }
         return Ok(());

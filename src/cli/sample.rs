@@ -82,7 +82,7 @@ impl Job {
     pub fn sample(self, plan: &Plan, device: DeviceChoice, out: &Path) -> Result<Sampled> {
         let Self { model, sampling, precision, batch } = self;
         let is_built_in = model.is_built_in();
-        let mut detfill = DetFill::new(model, sampling, (device, precision), plan.size, batch)?;
+        let mut detfill = DetFill::new(model, sampling, (device, precision), plan, batch)?;
         if Rank::from_env()?.index == 0 {
             if is_built_in {
                 console::note("`mini` is the small demonstration model. `--model scribble` downloads the paper's.");

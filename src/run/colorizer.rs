@@ -5,6 +5,7 @@ use candle_core::Tensor;
 use image::RgbImage;
 use serde_json::{Map, Value};
 
+use super::Plan;
 use crate::checkpoint::Model;
 use crate::data::{Inputs, to_picture};
 use crate::engine::{DeviceChoice, Engine, Precision};
@@ -66,20 +67,24 @@ pub struct DetFill {
 }
 
 impl DetFill {
-    /// Puts `model` on a device, for pictures of `size` x `size`. It takes `batch` of them at a time if the device has
+    /// The steps behind the paper's numbers.
+    pub const PAPER_STEPS: usize = 200;
+
+    /// Puts `model` on a device, for the pictures of `plan`. It takes `batch` of them at a time if the device has
     /// room, and by default as many as suit the device.
     pub fn new(
         model: Model,
         sampling: Sampling,
         (device, precision): (DeviceChoice, Precision),
-        size: u32,
+        plan: &Plan,
         batch: Option<usize>,
     ) -> Result<Self> {
         let engine = Engine::open(device, precision)?;
         let network =
             UNet::new(&engine, &model.weights).with_context(|| format!("cannot use the model {}", model.name))?;
-        network.architecture().check_size(size as usize, size as usize)?;
-        let room = network.batch(size as usize, size as usize)?;
+        let size = plan.size as usize;
+        network.architecture().check_size(size, size)?;
+        let room = network.batch(size, size)?;
 
         let (sampler, steps) = (sampling.sampler(), sampling.steps());
         // The hash stands for the model, so that its file may be moved or renamed.
@@ -94,13 +99,15 @@ impl DetFill {
             model.is_built_in().then(|| "the small demonstration model".into()),
             ((sampler, steps) != (Sampler::Paper, Self::PAPER_STEPS)).then(|| format!("{steps} {sampler} steps")),
             (precision != Precision::Exact).then(|| format!("{precision} precision")),
+            model
+                .description
+                .hint
+                .filter(|&hint| hint != plan.hint)
+                .map(|hint| format!("{} hints for a {hint} model", plan.hint)),
         ];
         identity.departures.extend(departures.into_iter().flatten());
         Ok(Self { network, sampling, identity, batch: batch.map_or(room.preferred, |batch| batch.min(room.most)) })
     }
-
-    /// The steps behind the paper's numbers.
-    pub const PAPER_STEPS: usize = 200;
 
     /// The engine that it runs on.
     pub fn engine(&self) -> &Engine {
