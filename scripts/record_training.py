@@ -10,7 +10,6 @@ from pathlib import Path
 
 import lpips
 import torch
-
 from peer.bridge import noise, training_pair
 from peer.unet import Shape, UNet, layers
 

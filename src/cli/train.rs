@@ -10,7 +10,7 @@ use detfill::config::Config;
 use detfill::engine::{Engine, Precision};
 use detfill::launch::{self, Devices, Placement};
 use detfill::train::{self, Controls, Event, Options, Plan, Progress};
-use indicatif::HumanDuration;
+use indicatif::{DecimalBytes, HumanDuration};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -120,22 +120,22 @@ fn summary(plan: &Plan) -> [String; 4] {
     } else {
         "no validation split, so no validation".into()
     };
-    let gigabytes = |bytes: usize| bytes as f64 / 1e9;
+    let [device, cache] = [device, cache].map(|bytes| DecimalBytes(bytes as u64));
     [
         format!("model: {}, {} parameters, from {start}", plan.architecture, plan.architecture.parameter_count()),
-        format!("data: {training} pictures in {}; {validation}", plan.root().name()),
+        format!("data: {}, {} to train on, {validation}", plan.root().name(), pictures(training as u64)),
         format!(
-            "run: {} steps, {} pictures an update, in {}",
+            "run: to step {} in {}, with updates of {}",
             plan.steps(),
-            plan.pictures_per_update(),
-            plan.out.display()
+            plan.out.display(),
+            pictures(plan.pictures_per_update())
         ),
-        format!(
-            "memory: about {:.1} GB on each device, and {:.1} GB of decoded pictures",
-            gigabytes(device),
-            gigabytes(cache)
-        ),
+        format!("memory: about {device} on each device, and {cache} of decoded pictures"),
     ]
+}
+
+fn pictures(count: u64) -> String {
+    format!("{count} picture{}", if count == 1 { "" } else { "s" })
 }
 
 /// Shows a run's events: a bar on a terminal, else a line now and then.

@@ -131,7 +131,7 @@ impl Config {
             if let Some((_, field)) = fields.iter_mut().find(|field| field.0 == key) {
                 field.set(&value).map_err(|error| anyhow!("`{key}` is {value}: {error}"))?;
             } else if let Some((_, only)) = fixed.iter().find(|fixed| fixed.0 == key) {
-                let same = value == *only || only.is_number() && value.as_f64() == only.as_f64();
+                let same = value == *only || plain_number(&value) == *only;
                 ensure!(same, "`{key}` is {value}, but detfill implements only {only}");
             } else if known.iter().any(|known| *known != key && is_within(known, &key)) {
                 ensure!(value.is_null(), "`{key}` is {value}, but it should be a section of keys");
@@ -180,18 +180,21 @@ impl<T: Serialize + DeserializeOwned, R: RangeBounds<f64> + Debug> Field for Bou
     }
 
     fn set(&mut self, value: &Value) -> Result<()> {
-        let mut numbers =
-            value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().filter_map(Value::as_f64);
-        ensure!(
-            numbers.all(|number| self.1.contains(&number)),
-            "it must lie in {}",
-            format!("{:?}", self.1).replace(".0.", ".").trim_end_matches(".0")
-        );
-        // People write whole numbers as 4e5 or 200.0.
-        let whole = value.as_f64().filter(|number| number.fract() == 0.0).map(|number| json!(number as i64));
-        *self.0 =
-            T::deserialize(value).or_else(|error| whole.and_then(|whole| T::deserialize(whole).ok()).ok_or(error))?;
+        *self.0 = T::deserialize(value).or_else(|error| T::deserialize(plain_number(value)).map_err(|_| error))?;
+        let stored = self.get();
+        let numbers = stored.as_array().map_or(std::slice::from_ref(&stored), Vec::as_slice);
+        let inside = numbers.iter().filter_map(Value::as_f64).all(|number| self.1.contains(&number));
+        ensure!(inside, "it must lie in {}", format!("{:?}", self.1).replace(".0.", ".").trim_end_matches(".0"));
         Ok(())
+    }
+}
+
+/// People put numbers in quotes, and write whole ones as 4e5 or 200.0.
+fn plain_number(value: &Value) -> Value {
+    match value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|number| number.is_finite()) {
+        Some(number) if number.fract() == 0.0 && number.abs() < 1e18 => json!(number as i64),
+        Some(number) => json!(number),
+        None => value.clone(),
     }
 }
 

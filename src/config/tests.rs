@@ -46,7 +46,7 @@ fn files_as_people_save_them_read_the_same() {
     for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
         assert_eq!(load(bytes, &[]).unwrap(), clean);
     }
-    assert_eq!(load("# nothing\n", &[]).unwrap(), Config::default());
+    assert_eq!(load(UPSTREAM.replace("256", "'256'").replace("1.e-4", "\"1e-4\""), &[]).unwrap(), clean);
     assert_eq!(load("training:\nmodel: {EMA: {}}", &[]).unwrap(), Config::default());
 }
 
@@ -78,12 +78,13 @@ fn faults_are_named_on_one_line() {
         ("training.n_steps: 1\ntraining: {n_steps: 2}", "given twice"),
         ("data: {dataset_config: {hint_type: blob}}", "expected `scribble` or `dot`"),
         ("training:\n  n_steps: [1\n", "line"),
+        ("# nothing\n", "it is empty"),
         ("just words", "not a YAML mapping"),
     ];
     for (text, expected) in cases {
         let error = format!("{:#}", load(text, &[]).unwrap_err());
         assert!(error.contains(expected) && error.contains("detfill.yaml") && !error.contains('\n'), "{error}");
     }
-    assert!(format!("{:#}", load("", &["n_steps"]).unwrap_err()).contains("KEY=VALUE"));
+    assert!(format!("{:#}", load("{}", &["n_steps"]).unwrap_err()).contains("KEY=VALUE"));
     assert!(Config::load(Path::new("scribble"), &[]).unwrap_err().to_string().contains("scribble_illust"));
 }

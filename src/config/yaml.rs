@@ -18,7 +18,7 @@ pub fn read(reader: impl Read) -> Result<Settings> {
     ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than 1 MB, so it is no config");
     match parse(&bytes)? {
         document @ Value::Object(_) => flatten("", document),
-        Value::Null => Ok(Settings::new()),
+        Value::Null => bail!("it is empty; for the paper's settings use the built-in `scribble_illust`"),
         _ => bail!("it is not a YAML mapping of `key: value` lines"),
     }
 }

@@ -171,7 +171,9 @@ fn a_dry_run_prints_a_config_and_writes_nothing() {
     let scratch = Scratch::new();
     let printed = scratch.ok("train --config scribble_illust --devices 0,1,2 --dry-run");
     assert!(
-        printed.contains("133395941 parameters") && printed.contains("6 pictures an update") && printed.contains(" GB")
+        printed.contains("133395941 parameters")
+            && printed.contains("updates of 6 pictures")
+            && printed.contains(" GB")
     );
     assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 0);
     fs::write(scratch.path("again.yaml"), &printed).unwrap();
