@@ -195,7 +195,7 @@ pub struct Conv {
 }
 
 impl Conv {
-    /// `filter` applied to one input, or to two stacked.
+    /// `filter` applied to one input, or to two stacked of which the first has a multiple of 32 channels.
     pub fn new(filter: &Filter, inputs: &[&Features]) -> Self {
         Self {
             filter: filter.clone(),
@@ -247,7 +247,7 @@ impl Conv {
         let (filter, shapes) = (&self.filter, self.inputs.iter().map(Features::dims).collect::<Vec<_>>());
         let halves = |resample, sides: &[usize]| resample != Resample::Down || sides.iter().all(|side| side % 2 == 0);
         ensure!(
-            (1..=2).contains(&shapes.len())
+            (shapes.len() == 1 || shapes.len() == 2 && shapes[0][3] % GROUPS == 0)
                 && shapes.iter().all(|dims| dims[..3] == shapes[0][..3] && !dims.contains(&0))
                 && shapes.iter().map(|dims| dims[3]).sum::<usize>() == filter.inputs
                 && filter.stride > 0
@@ -326,7 +326,7 @@ pub struct Walk<'a> {
     pub steps: &'a [WalkStep],
     /// Maps the state stacked on the condition, and a 1 x 1 x 1 x E embedding, to C channels. It calls only `conv` and
     /// `attention`, the same ones every time.
-    pub network: &'a dyn Fn(&Features, &Features) -> Result<Features>,
+    pub network: &'a (dyn Fn(&Features, &Features) -> Result<Features> + Sync),
 }
 
 /// One Adam update of flat f32 tensors of one length, in place. It leaves the gradients at zero.

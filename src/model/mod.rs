@@ -19,6 +19,8 @@
 
 mod architecture;
 mod bridge;
+#[cfg(test)]
+pub(crate) mod tests;
 mod unet;
 
 pub use architecture::{Architecture, Weights};

@@ -54,8 +54,8 @@ fn add_filter_gradient(cpu: &Cpu, op: &Conv, input: &Input, d_output: &Features,
     let panel_length = depth * LANES * 2;
     let mut sums = cpu.pool.take(tile.positions() * panels * panel_length);
     let bands = dims[0] * grid.bands();
-    for first in (0..bands).step_by(SLAB) {
-        let count = SLAB.min(bands - first);
+    for first in (0..bands).step_by(super::knob(9, SLAB)) {
+        let count = super::knob(9, SLAB).min(bands - first);
         let spread = |spread: &Spread, readers: &[Reader]| {
             spread.bands(cpu, grid, count, |index| {
                 (readers[(first + index) / grid.bands()], (first + index) % grid.bands())

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::Cpu;
 use super::filter::{PackedFilter, Use};
 use super::input::Input;
-use super::memory::{Disjoint, Floats};
+use super::memory::{Disjoint, Floats, with_scratch};
 use super::norm;
 use super::product::{Ahead, ROWS, multiply};
 use super::spread::{Grid, Operands, Spread};
@@ -59,22 +59,23 @@ pub fn convolve(cpu: &Cpu, op: &Conv, filter: &PackedFilter, dims: [usize; 4]) -
         (0..filter.panels.div_ceil(filter.group)).into_par_iter().for_each(|group| {
             let lines_here = 2 * filter.group(group).1;
             let band_length = ROWS * lines_here * tile.positions();
-            let mut products = cpu.pool.take((end - first) * band_length);
-            match filter.pairs {
-                true => dispatch!(cpu.isa, V => job.multiply::<V, true>(&operands, group, &mut products)),
-                false => dispatch!(cpu.isa, V => job.multiply::<V, false>(&operands, group, &mut products)),
-            }
-            let mut scratch = cpu.pool.take(2 * band_length + 2 * lines_here);
-            for (band, products) in (first..).zip(products.chunks_exact(band_length)) {
+            with_scratch((end - first + 2) * band_length + 2 * lines_here, |scratch| {
                 let (sums, scratch) = scratch.split_at_mut(2 * lines_here);
-                sums.fill([0.0; LANES]);
-                job.gather(band, group, products, scratch, sums.as_chunks_mut().0);
-                if band < kept {
-                    let start = (band * lines + 2 * group * filter.group) * 2 * LANES;
-                    // SAFETY: only this task has this band and this group.
-                    unsafe { shared_moments.part(start, sums.len() * LANES) }.copy_from_slice(sums.as_flattened());
+                let (scratch, products) = scratch.split_at_mut(2 * band_length);
+                match filter.pairs {
+                    true => dispatch!(cpu.isa, V => job.multiply::<V, true>(&operands, group, products)),
+                    false => dispatch!(cpu.isa, V => job.multiply::<V, false>(&operands, group, products)),
                 }
-            }
+                for (band, products) in (first..).zip(products.chunks_exact(band_length)) {
+                    sums.fill([0.0; LANES]);
+                    job.gather(band, group, products, scratch, sums.as_chunks_mut().0);
+                    if band < kept {
+                        let start = (band * lines + 2 * group * filter.group) * 2 * LANES;
+                        // SAFETY: only this task has this band and this group.
+                        unsafe { shared_moments.part(start, sums.len() * LANES) }.copy_from_slice(sums.as_flattened());
+                    }
+                }
+            });
         });
     });
 

@@ -1,14 +1,14 @@
 //! The operators that only stream through memory.
 
 use anyhow::Result;
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
 use super::Cpu;
 use super::memory::{Floats, modify};
 use super::reader::Reader;
 use super::vector::LANES;
-use crate::kernels::{AdamStep, Features, Resample};
+use crate::kernels::{AdamStep, Features, Resample, Walk};
 
 /// The floats of one task.
 const CHUNK: usize = 1 << 14;
@@ -28,6 +28,33 @@ pub fn import(cpu: &Cpu, planes: &[&Tensor]) -> Result<Features> {
         }
     }
     output.into_features(dims)
+}
+
+pub fn walk(cpu: &Cpu, walk: &Walk, on_step: &mut dyn FnMut()) -> Result<Tensor> {
+    let (state, (_, channels, height, width)) = (walk.start.force_contiguous()?, walk.start.dims4()?);
+    let (pixels, mut noise) = (height * width, vec![0.0; state.elem_count()]);
+    for step in walk.steps {
+        // From inside the thread pool, an operator starts without waking anyone.
+        rayon::scope(|_| {
+            let embedding = Tensor::from_slice(&step.embedding, (1, 1, 1, ()), &Device::Cpu)?;
+            let output = (walk.network)(&import(cpu, &[&state, walk.start])?, &Features::new(&embedding)?)?;
+            let pictures = noise.par_chunks_exact_mut(channels * pixels).zip(walk.keys);
+            pictures.for_each(|(noise, key)| key.at(step.time).fill_normal(noise));
+            let output = &*Floats::of(output.view())?;
+            modify(&state, |state| {
+                let planes = state.par_chunks_exact_mut(pixels).zip(noise.par_chunks_exact(pixels));
+                planes.enumerate().for_each(|(plane, (state, noise))| {
+                    let output =
+                        output[plane / channels * channels * pixels + plane % channels..].iter().step_by(channels);
+                    for ((x, z), output) in state.iter_mut().zip(noise).zip(output) {
+                        *x = *x * step.keep + (*x - output) * step.trust + z * step.spread;
+                    }
+                });
+            })
+        })?;
+        on_step();
+    }
+    Ok(state)
 }
 
 pub fn add(cpu: &Cpu, a: &Features, b: &Features) -> Result<Features> {

@@ -2,7 +2,7 @@
 //!
 //! A fresh large allocation is paid for in page faults, a third of PyTorch's time on this network.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,8 +13,8 @@ use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage, StorageRef, T
 use super::vector::{LANES, Line};
 use crate::kernels::Features;
 
-/// The idle floats beyond which the oldest are freed whenever a new buffer is needed: 1 GiB.
-const MOST_IDLE: usize = 1 << 28;
+/// The idle floats beyond which the oldest are freed whenever a new buffer is needed: 2 GiB.
+const MOST_IDLE: usize = 1 << 29;
 
 /// The idle buffers of one engine, oldest first, each with the thread that used it last.
 #[derive(Clone, Default)]
@@ -28,7 +28,7 @@ impl Pool {
         let (needed, thread) = ((lines + 1) * LANES, rayon::current_thread_index());
         let mut idle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // The newest of this thread is the likeliest to be in its cache.
-        let fitting = (0..idle.len()).rev().filter(|&index| (needed..=needed * 3 / 2).contains(&idle[index].0.len()));
+        let fitting = (0..idle.len()).rev().filter(|&index| (needed..=2 * needed).contains(&idle[index].0.len()));
         let floats = match fitting.min_by_key(|&index| (idle[index].0.len(), idle[index].1 != thread)) {
             Some(index) => idle.remove(index).0,
             None => {
@@ -59,6 +59,18 @@ impl Pool {
             self.0.lock().unwrap_or_else(PoisonError::into_inner).push((floats, rayon::current_thread_index()));
         }
     }
+}
+
+/// Lends `work` lines that hold leftovers: those that this thread used last, which are likely still in its cache.
+pub fn with_scratch<R>(lines: usize, work: impl FnOnce(&mut [Line]) -> R) -> R {
+    thread_local!(static STACK: RefCell<Vec<Vec<f32>>> = RefCell::default());
+    let needed = (lines + 1) * LANES;
+    let mut floats =
+        STACK.with_borrow_mut(Vec::pop).filter(|floats| floats.len() >= needed).unwrap_or_else(|| allocate(needed));
+    let start = floats.as_ptr().align_offset(size_of::<Line>());
+    let result = work(&mut floats[start..].as_chunks_mut().0[..lines]);
+    STACK.with_borrow_mut(|stack| stack.push(floats));
+    result
 }
 
 /// Asks Linux for huge pages, which fault 512 times less often and spare the TLB.

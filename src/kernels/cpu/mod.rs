@@ -112,6 +112,10 @@ impl Backend for Cpu {
         attention::backward(self, qkv, attended, d_output)
     }
 
+    fn walk(&self, walk: &Walk, on_step: &mut dyn FnMut()) -> Result<Tensor> {
+        elementwise::walk(self, walk, on_step)
+    }
+
     fn adam(&self, step: &AdamStep) -> Result<()> {
         elementwise::adam(self, step)
     }

@@ -35,6 +35,8 @@ impl<'a> Reader<'a> {
     }
 
     /// Fills `pixels` with row `y` from column `x` on, [`Reader::lines`] each. Outside the picture they are zero.
+    ///
+    /// Lanes past the last channel hold the next pixel's values, which later meet zero weights or are dropped.
     pub fn read(&self, isa: Isa, y: isize, x: isize, pixels: &mut [Line]) {
         let (lines, [height, width]) = (self.lines(), self.size.map(|side| self.resample.side(side) as isize));
         let count = if (0..height).contains(&y) { (pixels.len() / lines) as isize } else { 0 };
@@ -50,69 +52,57 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn read_inside<V: Vector>(&self, y: usize, x: usize, pixels: &mut [Line]) {
         let (width, lines) = (self.size[1], self.lines());
-        let pixels = pixels.chunks_exact_mut(lines).zip(x..);
-        match self.resample {
-            Resample::Same => {
-                for (pixel, x) in pixels {
-                    self.pixel::<V, false>(y * width + x, pixel);
+        let count = pixels.len() / lines;
+        for line in 0..lines {
+            let channel = line * LANES;
+            let (floats, channels) = match self.parts {
+                [(floats, channels), _] if channel < channels => (&floats[channel..], channels),
+                [(_, before), (floats, channels)] => (&floats[channel - before..], channels),
+            };
+            let [slope, offset] = self.affine.map_or(&[[1.0; LANES], [0.0; LANES]], |affine| &affine[line]);
+            let source = Source { floats, channels, affine: [V::load(slope), V::load(offset)], silu: self.silu, count };
+            let targets = (x..x + count).zip((line..).step_by(lines));
+            match self.resample {
+                Resample::Same => {
+                    for (x, target) in targets {
+                        pixels[target] = source.at(y * width + x).line();
+                    }
                 }
-            }
-            Resample::Up => {
-                for (pixel, x) in pixels {
-                    self.pixel::<V, false>(y / 2 * width + x / 2, pixel);
+                Resample::Up => {
+                    for (x, target) in targets {
+                        pixels[target] = source.at(y / 2 * width + x / 2).line();
+                    }
                 }
-            }
-            Resample::Down => {
-                for (pixel, x) in pixels {
-                    pixel.fill([0.0; LANES]);
-                    for corner in 0..4 {
-                        self.pixel::<V, true>((2 * y + corner / 2) * width + 2 * x + corner % 2, pixel);
+                Resample::Down => {
+                    for (x, target) in targets {
+                        let (top, bottom) = (2 * (y * width + x), 2 * (y * width + x) + width);
+                        let sum = (source.at(top) + source.at(top + 1)) + (source.at(bottom) + source.at(bottom + 1));
+                        pixels[target] = (sum * V::splat(0.25)).line();
                     }
                 }
             }
         }
     }
-
-    /// Writes stored pixel `index` to `pixel` or, with `QUARTER`, adds a quarter of it.
-    #[inline(always)]
-    fn pixel<V: Vector, const QUARTER: bool>(&self, index: usize, pixel: &mut [Line]) {
-        let [first, second] =
-            [0, 1].map(|part| &self.parts[part].0[index * self.parts[part].1..][..self.parts[part].1]);
-        if first.len().is_multiple_of(LANES) && second.len().is_multiple_of(LANES) {
-            let mut number = 0;
-            for floats in [first, second] {
-                for line in floats.as_chunks().0 {
-                    // The tiles to the right come next.
-                    prefetch(line.as_ptr().wrapping_add(AHEAD * floats.len()));
-                    self.line::<V, QUARTER>(number, line, &mut pixel[number]);
-                    number += 1;
-                }
-            }
-        } else {
-            let mut floats = first.iter().chain(second);
-            for (number, target) in pixel.iter_mut().enumerate() {
-                let mut line = [0.0; LANES];
-                line.iter_mut().zip(floats.by_ref()).for_each(|(lane, value)| *lane = *value);
-                self.line::<V, QUARTER>(number, &line, target);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn line<V: Vector, const QUARTER: bool>(&self, number: usize, line: &Line, target: &mut Line) {
-        let mut x = V::load(line);
-        if let Some(affine) = self.affine {
-            x = x.mul_add(V::load(&affine[number][0]), V::load(&affine[number][1]));
-        }
-        if self.silu {
-            x = x / x.inverse_sigmoid(1.0);
-        }
-        *target = if QUARTER { x.mul_add(V::splat(0.25), V::load(target)) } else { x }.line();
-    }
 }
 
-/// How many pixels ahead to prefetch.
-const AHEAD: usize = 16;
+/// One line of channels of every stored pixel.
+struct Source<'a, V> {
+    floats: &'a [f32],
+    channels: usize,
+    affine: [V; 2],
+    silu: bool,
+    /// The pixels of one read. As many to the right are likely to come next.
+    count: usize,
+}
+
+impl<V: Vector> Source<'_, V> {
+    #[inline(always)]
+    fn at(&self, pixel: usize) -> V {
+        prefetch(self.floats.as_ptr().wrapping_add((pixel + self.count) * self.channels));
+        let x = V::load_first(&self.floats[pixel * self.channels..]).mul_add(self.affine[0], self.affine[1]);
+        if self.silu { x / x.inverse_sigmoid(1.0) } else { x }
+    }
+}
 
 /// Where a convolution looks: its kernel, stride and padding.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::Cpu;
-use super::memory::Buffer;
+use super::memory::{Buffer, with_scratch};
 use super::product::{Block, ROWS, quantise, quantum};
 use super::reader::{Reader, Window};
 use super::tiles::{Tile, Transform};
@@ -111,16 +111,15 @@ impl Spread {
         let mut lines = cpu.pool.take(count * stride * ROWS);
         let fewest = (1024 / (positions * self.depth)).max(1);
         let bands = lines.par_chunks_exact_mut(stride * ROWS).enumerate().with_min_len(fewest);
-        bands.for_each_init(
-            || cpu.pool.take(self.scratch().iter().sum()),
-            |scratch, (index, target)| {
-                let (reader, band) = source(index);
-                if (band + 1) * ROWS > grid.tiles {
-                    target.fill([0.0; LANES]);
-                }
+        bands.for_each(|(index, target)| {
+            let (reader, band) = source(index);
+            if (band + 1) * ROWS > grid.tiles {
+                target.fill([0.0; LANES]);
+            }
+            with_scratch(self.scratch().iter().sum(), |scratch| {
                 grid.runs(band, self.longest_run()).for_each(|run| self.run(cpu, &reader, &run, scratch, target));
-            },
-        );
+            });
+        });
         Operands { lines, stride, depth, positions }
     }
 

@@ -42,6 +42,20 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         Self::splat(0.0)
     }
 
+    /// The first sixteen of `floats`, or all of them and then zeros.
+    #[inline(always)]
+    fn load_first(floats: &[f32]) -> Self {
+        match floats.first_chunk() {
+            Some(line) => Self::load(line),
+            None => {
+                std::hint::cold_path();
+                let mut line = [0.0; LANES];
+                line[..floats.len()].copy_from_slice(floats);
+                Self::load(&line)
+            }
+        }
+    }
+
     /// `2^self`, within 3e-7 relative. The argument is held within 60 of zero, which keeps later products normal.
     #[inline(always)]
     fn exp2(self) -> Self {

@@ -55,10 +55,10 @@ impl Writer<'_> {
                         Resample::Down => 4 * row * width + 2 * x,
                     };
                     prefetch(floats.as_ptr().wrapping_add((index + count) * channels));
-                    let mut residual = load::<V>(&floats[index * channels..], lanes);
+                    let mut residual = V::load_first(&floats[index * channels..]);
                     if resample == Resample::Down {
                         for neighbour in [1, 2 * width, 2 * width + 1] {
-                            residual = residual + load(&floats[(index + neighbour) * channels..], lanes);
+                            residual = residual + V::load_first(&floats[(index + neighbour) * channels..]);
                         }
                         residual = residual * V::splat(0.25);
                     }
@@ -76,19 +76,13 @@ impl Writer<'_> {
                 let target = unsafe { self.output.part(pixel * channels + channel, lanes) };
                 match target.first_chunk_mut() {
                     Some(whole) => *whole = value.line(),
-                    None => target.copy_from_slice(&value.line()[..lanes]),
+                    None => {
+                        std::hint::cold_path();
+                        target.copy_from_slice(&value.line()[..lanes]);
+                    }
                 }
             }
             *moments = [(V::load(&moments[0]) + sum).line(), (V::load(&moments[1]) + squares).line()];
         }
-    }
-}
-
-/// The first `lanes` floats, then zeros.
-#[inline(always)]
-fn load<V: Vector>(floats: &[f32], lanes: usize) -> V {
-    match floats.first_chunk() {
-        Some(line) if lanes == LANES => V::load(line),
-        _ => V::load(&std::array::from_fn(|lane| if lane < lanes { floats[lane] } else { 0.0 })),
     }
 }
