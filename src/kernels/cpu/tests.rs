@@ -24,3 +24,14 @@ fn operators_on_pairs_of_i16_match_their_twins() {
         assert_within(&Cpu { pairs: true, ..Cpu::on(isa, Products::Half) }, Scope::Forward, 1e-3);
     }
 }
+
+#[test]
+fn instruction_sets_with_fused_multiply_add_give_the_same_bits() {
+    let fused: Vec<_> = Isa::available().into_iter().filter(|isa| isa.level() != Level::Portable).collect();
+    for (products, scope) in
+        [(Products::Full, Scope::Forward), (Products::Full, Scope::Backward), (Products::Half, Scope::Forward)]
+    {
+        let errors = |isa| compare(&Cpu::on(isa, products), scope).unwrap().iter().map(|a| a.error).collect::<Vec<_>>();
+        assert!(fused.windows(2).all(|pair| errors(pair[0]) == errors(pair[1])), "{products:?}, {scope:?}");
+    }
+}
