@@ -83,7 +83,8 @@ def compare(build: Path, peer: Any, folder: Path) -> bool:
             errors.setdefault(f"{name} embedding", []).append(float(np.linalg.norm(unit(vectors[name]) - vector)))
     sets = ours("detfill", "eval", folder / "pred", folder / "truth", "--metrics", "none", "--set_metrics")
     theirs = hintauc.metrics.evaluate_set(folder / "pred", folder / "truth", device="cpu")
-    errors |= {f"{name} (relative)": [abs(sets[name] / theirs[name] - 1)] for name in ("fid", "kid")}
+    # These two are f32 and unbounded, so above 1 their error is taken as a share of the value.
+    errors |= {name: [abs(sets[name] - theirs[name]) / max(1, abs(theirs[name]))] for name in ("fid", "kid")}
     for name, found in errors.items():
         print(f"{name:22}{max(found):9.1e}  of {PIXEL.get(name, TOLERANCE):.0e} allowed")
     return all(error <= PIXEL.get(name, TOLERANCE) for name, found in errors.items() for error in found)

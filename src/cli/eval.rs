@@ -85,7 +85,7 @@ pub fn score<'a>(evaluator: &'a Evaluator, pictures: &'a [Paired]) -> Result<Sco
 }
 
 impl Args {
-    fn pair_scores(&self, global: &Global, fetcher: &Fetcher) -> Result<Map<String, Value>> {
+    fn score_pairs(&self, global: &Global, fetcher: &Fetcher, scores: &mut Map<String, Value>) -> Result<()> {
         let (metrics, options) = (Metric::parse_list(&self.metrics)?, &self.options);
         let pictures = match self.pred.is_dir() {
             true => options.matcher(self.pairing).pair(&[&self.pred], &self.gt)?,
@@ -93,18 +93,19 @@ impl Args {
         };
         let evaluator = Evaluator::new(&metrics, options.resize, global.device, fetcher)?;
         let scored = score(&evaluator, options.limited(&pictures))?;
-        options.write_per_image(&scored, &[])?;
-        Ok(eval::named(&metrics, &scored.means()[0]))
+        scores.extend(eval::named(&metrics, &scored.means()[0]));
+        options.write_per_image(&scored, &[])
     }
 
-    fn set_scores(&self, wanted: &[SetMetric], global: &Global, fetcher: &Fetcher) -> Result<Map<String, Value>> {
+    fn score_sets(&self, global: &Global, fetcher: &Fetcher, scores: &mut Map<String, Value>) -> Result<()> {
+        let Some(wanted) = &self.set_metrics else { return Ok(()) };
         let list = |folder| pairing::pictures(folder, &|text| console::note(text));
         let (predictions, truths) = (list(&self.pred)?, list(&self.gt)?);
         let (predictions, truths) = (self.options.limited(&predictions), self.options.limited(&truths));
         let scorer = SetScorer::new(self.options.resize, global.device, fetcher)?;
         let bar = console::bar("embedding", (predictions.len() + truths.len()) as u64);
         let embed = |paths| scorer.embed(paths, |count| bar.inc(count as u64));
-        let (ours, theirs, mut scores) = (embed(predictions)?, embed(truths)?, Map::new());
+        let (ours, theirs) = (embed(predictions)?, embed(truths)?);
         if wanted.is_empty() || wanted.contains(&SetMetric::Fid) {
             scores.insert("fid".into(), theirs.fid(&ours)?.into());
         }
@@ -113,7 +114,7 @@ impl Args {
             scores.extend([("kid".into(), mean.into()), ("kid_std".into(), deviation.into())]);
         }
         scores.extend([("n_pred".into(), predictions.len().into()), ("n_gt".into(), truths.len().into())]);
-        Ok(scores)
+        Ok(())
     }
 }
 
@@ -128,12 +129,15 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         pred.display(),
         gt.display()
     );
-    let Some(wanted) = &args.set_metrics else { return console::print_json(&args.pair_scores(global, &fetcher)?) };
-    ensure!(pred.is_dir(), "--set_metrics compares two folders, and {} is not one", pred.display());
-    let is_unpaired = args.metrics == ["none"];
-    ensure!(!is_unpaired || args.options.per_image.is_none(), "--per-image needs --metrics other than none");
-    eval::weights::inception(&fetcher)?;
-    let mut scores = if is_unpaired { Map::new() } else { args.pair_scores(global, &fetcher)? };
-    scores.extend(args.set_scores(wanted, global, &fetcher)?);
-    console::print_json(&scores)
+    let is_unpaired = args.set_metrics.is_some() && args.metrics == ["none"];
+    if args.set_metrics.is_some() {
+        ensure!(pred.is_dir(), "--set_metrics compares two folders, and {} is not one", pred.display());
+        ensure!(!is_unpaired || args.options.per_image.is_none(), "--per-image needs --metrics other than none");
+        eval::weights::inception(&fetcher)?;
+    }
+    let mut scores = Map::new();
+    let paired = if is_unpaired { Ok(()) } else { args.score_pairs(global, &fetcher, &mut scores) };
+    let outcome = paired.and_then(|()| args.score_sets(global, &fetcher, &mut scores));
+    // Scores that may have taken hours are printed even if a later step fails.
+    outcome.and(if scores.is_empty() { Ok(()) } else { console::print_json(&scores) })
 }

@@ -62,6 +62,7 @@ impl Args {
         let list = self.ids.clone().unwrap_or(root.join(TEST_IDS));
         let items = files::read_text(&list).and_then(|text| Item::parse_list(&text));
         let mut items = items.with_context(|| format!("cannot read ids from {} (see --ids)", list.display()))?;
+        ensure!(!items.is_empty(), "{} lists no ids; write one a line", list.display());
         items.sort_by_key(Item::file_name);
         items.truncate(self.limit.map_or(usize::MAX, Into::into));
         let missing = fetcher.originals(&Danbooru::from_env()?, &items, root)?.len();

@@ -138,3 +138,25 @@ fn curve_follows_a_manifest() {
     write(&manifest);
     scratch.refused("curve p t --metrics mae", "hint-auc/v2");
 }
+
+#[test]
+fn demo_reports_what_curve_makes_of_its_pictures_and_marks_the_oracle() {
+    let scratch = Scratch::new();
+    let result = json_of(&scratch, "demo --out d --json");
+    for (folder, report, is_oracle) in [("pred", &result, false), ("oracle", &result["oracle"], true)] {
+        let curve = json_of(&scratch, &format!("curve d/{folder} d/gt --metrics mse psnr ssim"));
+        assert_eq!((&curve["hint_auc"], &report["protocol"]["oracle"]), (&report["hint_auc"], &json!(is_oracle)));
+        let psnr = |ratio: &str| report["per_alpha"][ratio]["psnr"].as_f64().unwrap();
+        assert!(psnr("1.0") > psnr("0.0") + 2.0, "hints should help the {folder}: {report}");
+    }
+    scratch.refused("demo --out d", "not an empty folder");
+}
+
+#[test]
+fn set_metrics_want_two_folders_and_say_where_their_weights_go() {
+    let scratch = Scratch::new();
+    write_grid(&scratch);
+    scratch.refused("eval t/a.png t/b.png --set_metrics fid", "two folders");
+    scratch.refused("eval t t --set_metrics", "cache/downloads/weights-inception-2015-12-05-6726825d.pth");
+    scratch.refused("eval t t --metrics kid", "--set_metrics kid");
+}
