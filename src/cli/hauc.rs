@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use detfill::checkpoint::Description;
+use detfill::engine::DeviceChoice;
 use detfill::eval::{self, Evaluator, Metric};
 use detfill::launch::{Launcher, Rank};
 use detfill::run::{self, Format, Plan, Results, Row, Shard};
@@ -18,7 +19,7 @@ use super::{Global, console, table};
 /// sampling and the scoring.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  detfill hauc --steps 10
+  detfill hauc --steps 10 --out runs/quick
   detfill hauc --model scribble --data ROOT --metrics paper
   detfill hauc --results UPSTREAM_RESULTS --data ROOT --out scores")]
 pub struct Args {
@@ -66,9 +67,9 @@ pub fn run(mut args: Args, global: &Global) -> Result<()> {
     let (folder, fetcher) = (out.join("metrics"), super::fetch::fetcher()?);
     Evaluator::fetch_weights(&metrics, &fetcher)?;
 
-    // The parent of `--devices` gets no place. It comes here when its children have sampled and scored their shares.
+    // The parent of `--devices` comes here when its children have sampled and scored it all, so it needs no GPU.
     let placed = place(&mut plan, args.model.devices.as_ref(), global, job)?;
-    let (device, job) = placed.unwrap_or((global.device, None));
+    let (device, job) = placed.unwrap_or((DeviceChoice::Cpu, None));
     if let Some(job) = job {
         job.sample(&plan, device, &out)?;
     }

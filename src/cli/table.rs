@@ -13,7 +13,7 @@ use super::{Global, console};
 /// The files are joined by source and ratio into one row. A ratio of the grid that they lack is interpolated.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  detfill table runs/mini-scribble-area/metrics/per_ratio_summary.csv
+  detfill table runs/quick/metrics/per_ratio_summary.csv
   detfill table pixels.csv networks.csv --grid 0.04 --format latex --label DetFill")]
 pub struct Args {
     /// per_ratio_summary.csv files, from `detfill hauc` or from upstream

@@ -90,6 +90,22 @@ fn upstreams_results_are_scored_and_rescored_when_they_change() {
 }
 
 #[test]
+fn natural_images_are_scored_at_the_working_size() {
+    let scratch = Scratch::new();
+    // Halving by the centre rule keeps the odd columns, which are black.
+    let stripes = RgbImage::from_fn(16, 16, |x, _| Rgb([if x % 2 == 0 { 255 } else { 0 }; 3]));
+    write_png(&scratch.path("root/segmentations/originals/a.image.png"), &stripes).unwrap();
+    for ratio in ["0%", "100%"] {
+        write_png(&scratch.path(&format!("mine/XDoG/{ratio}/a.image.png")), &RgbImage::new(8, 8)).unwrap();
+    }
+    for (domain, mae) in [("real", 0.0), ("illust", 0.5)] {
+        let flags = format!("--grid 1 --size 8 --domain {domain} --metrics mae --json");
+        let row = parse(scratch.ok(&format!("hauc --results mine --data root {flags}")));
+        assert_near(&row["mean_over_sketches"]["mae"], mae);
+    }
+}
+
+#[test]
 fn a_table_joins_interpolates_and_escapes() {
     let scratch = Scratch::new();
     let head = "sketch,sketch_name,ratio,n";
