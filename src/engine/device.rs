@@ -45,7 +45,7 @@ impl DeviceChoice {
             Self::Cuda(index) => Ok(Arc::new(Cuda::open(index, products)?)),
             #[cfg(not(feature = "cuda"))]
             Self::Cuda(_) => bail!(
-                "this build of detfill has no CUDA support; use `--device cpu`, or install the CUDA toolkit and cuDNN \
+                "this build of detfill has no CUDA support; use `--device cpu`, or install the CUDA toolkit and NCCL \
                  and build with `cargo install --path . --features cuda` (docs/gpu.md)"
             ),
         }

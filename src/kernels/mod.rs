@@ -9,6 +9,9 @@
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(all(test, not(feature = "cuda")))]
+#[path = "cuda/layout_tests.rs"]
+mod cuda_layout_tests;
 mod features;
 mod ops;
 pub mod plain;

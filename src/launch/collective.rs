@@ -33,6 +33,8 @@ pub fn collective<'a>(team: &'a Team, device: &Device) -> Result<Box<dyn Collect
         (Device::Cpu, super::Launcher::Mpirun | super::Launcher::Slurm) => {
             Box::new(super::mpi::Mpi::start(team.rank())?)
         }
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(_), _) => Box::new(super::nccl::start(team, device)?),
         _ => Box::new(Plain(team)),
     })
 }

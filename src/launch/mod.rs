@@ -6,6 +6,8 @@
 mod collective;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod rank;
 mod spawn;
 mod team;
