@@ -2,6 +2,7 @@
 
 mod common;
 
+mod check;
 mod colorize;
 mod convert;
 mod eval;
