@@ -1,5 +1,6 @@
 """Compares every metric, and the embeddings behind them, with the Python packages at the paper's versions.
 
+    pip install -r scripts/requirements-metrics.txt
     cargo build --release --bin detfill --example embed
     python scripts/metric_parity.py [--seeded NAME...] [--record]
 
@@ -100,7 +101,7 @@ def record(peer: Any) -> None:
         for name, x in inputs(peer, picture).items():
             black, white = (inputs(peer, Image.new("RGB", (9, 9), level))[name] for level in ("black", "white"))
             arrays[name] = ((x - black) / (white - black) * 255).round().byte()[0].permute(1, 2, 0).numpy()
-        squares[f"{width} {height}"] = {name: hashlib.sha256(a.tobytes()).hexdigest()[:16] for name, a in arrays.items()}
+        squares[f"{width} {height}"] = {k: hashlib.sha256(a.tobytes()).hexdigest()[:16] for k, a in arrays.items()}
     # The left of the prediction is flat, so that pooling windows have equal maxima.
     prediction, target = (noise(name, (2, 3, 45, 70)) for name in ("prediction", "target"))
     prediction[..., :30] = 0.5

@@ -18,6 +18,7 @@ use detfill::run::{Colorizer, DetFill, Drawing, Plan};
 use image::{GrayImage, RgbImage};
 use serde_json::json;
 
+use super::eval::{METRICS, score};
 use super::{Global, console};
 
 const PICTURES: usize = 2;
@@ -36,7 +37,7 @@ pub struct Args {
     /// How scribbles are found
     #[arg(long = "path_method", alias = "path-method", default_value = "geodesic")]
     path_method: PathMethod,
-    #[arg(long, num_args = 1.., default_values = ["mse", "psnr", "ssim"], value_name = "NAME", help = super::eval::METRICS)]
+    #[arg(long, num_args = 1.., default_values = ["mse", "psnr", "ssim"], value_name = "NAME", help = METRICS)]
     metrics: Vec<String>,
     /// Print the whole result as JSON
     #[arg(long)]
@@ -117,7 +118,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let items = bar.wrap_iter(plan.items.iter().rev().take(PICTURES).rev());
     let coloured = items.map(|item| colour(&plan, item, &mut model, &options, out));
     let (pictures, rows): (Vec<_>, Vec<_>) = coloured.collect::<Result<_>>()?;
-    let (means, ratios) = (super::eval::score(&evaluator, &pictures)?.means(), Ratio::PAPER_GRID.map(Ratio::value));
+    let (means, ratios) = (score(&evaluator, &pictures)?.means(), Ratio::PAPER_GRID.map(Ratio::value));
     let curve = |((_, label), means): ((_, &str), &[_])| Curve {
         label: label.into(),
         ratios: ratios.into(),

@@ -79,10 +79,8 @@ fn listing() -> String {
     data += &line("originals", "", "the test split's colour pictures, from Danbooru at one a second");
     data.extend(GROUPS.map(|(name, members)| line(name, "", &members.join(" "))));
     let metrics: Vec<_> = Metric::ALL.into_iter().filter(|metric| metric.needs_weights()).map(Metric::name).collect();
-    let metrics = metrics.join(" ");
-    format!(
-        "Models\n{models}\nData, with --data ROOT\n{data}\nWeights of metrics\n  {metrics} fid kid; paper for the paper's"
-    )
+    let metrics = metrics.join(" ") + " fid kid; paper for the paper's";
+    format!("Models\n{models}\nData, with --data ROOT\n{data}\nWeights of metrics\n  {metrics}")
 }
 
 pub fn run(args: Args, _: &super::Global) -> Result<()> {

@@ -1,23 +1,53 @@
 //! The CIEDE2000 colour difference, with scikit-image's constants.
 
 use super::resize::Floats;
+use crate::engine::vectorised;
 
 type Lab = [f32; 3];
 
+/// `x^(-1/N)` for x above 0, to 1e-9. Newton's steps from a guess at the exponent vectorise, where `powf` does not.
+#[inline(always)]
+fn inverse_root<const N: i32>(x: f32) -> f64 {
+    // A float's bits are about linear in its logarithm, and closest to that when counted from here instead of from 1.
+    const ORIGIN: i32 = 0x3f7a_3bea;
+    let mut root = f64::from(f32::from_bits((ORIGIN + (ORIGIN - x.to_bits() as i32) / N) as u32));
+    for _ in 0..4 {
+        let mut product = f64::from(x);
+        for _ in 0..N {
+            product *= root;
+        }
+        root += root * (1.0 - product) * (1.0 / f64::from(N));
+    }
+    root
+}
+
 /// sRGB to CIELAB under D65. The rounded constants are part of the metric: they leave greys a trace of chroma.
-fn lab(rgb: [f32; 3]) -> Lab {
+pub(super) fn to_lab(picture: &Floats) -> Vec<Lab> {
     const XYZ: [([f32; 3], f32); 3] = [
         ([0.412453, 0.357580, 0.180423], 0.95047),
         ([0.212671, 0.715160, 0.072169], 1.0),
         ([0.019334, 0.119193, 0.950227], 1.08883),
     ];
-    let linear = rgb.map(|v| if v > 0.04045 { libm::powf((v + 0.055) / 1.055, 2.4) } else { v / 12.92 });
-    let [x, y, z] =
-        XYZ.map(|(row, white)| match (row[0] * linear[0] + row[1] * linear[1] + row[2] * linear[2]) / white {
-            t if t > 0.008856 => libm::cbrtf(t),
-            t => 7.787 * t + 16.0 / 116.0,
-        });
-    [116.0 * y - 16.0, 500.0 * (x - y), 200.0 * (y - z)]
+    let mut colours = picture.values.as_chunks::<3>().0.to_vec();
+    vectorised(
+        #[inline(always)]
+        || {
+            for v in colours.as_flattened_mut() {
+                let lifted = (*v + 0.055) / 1.055;
+                let power = f64::from(lifted) * inverse_root::<5>(lifted);
+                *v = if *v > 0.04045 { (power * power * power) as f32 } else { *v / 12.92 };
+            }
+            for colour in &mut colours {
+                let [r, g, b] = *colour;
+                *colour = XYZ.map(|(row, white)| (row[0] * r + row[1] * g + row[2] * b) / white);
+            }
+            for t in colours.as_flattened_mut() {
+                let root = inverse_root::<3>(t.max(0.008));
+                *t = if *t > 0.008856 { (f64::from(*t) * root * root) as f32 } else { 7.787 * *t + 16.0 / 116.0 };
+            }
+        },
+    );
+    colours.into_iter().map(|[x, y, z]| [116.0 * y - 16.0, 500.0 * (x - y), 200.0 * (y - z)]).collect()
 }
 
 /// Hues are kept as unit vectors, which leaves one arc tangent of the formula's nine angle functions.
@@ -62,12 +92,6 @@ fn difference([l1, a1, b1]: Lab, [l2, a2, b2]: Lab) -> f32 {
     (l * l + c * c + h * h - rotation * c * h).max(0.0).sqrt()
 }
 
-/// A picture's colours in CIELAB. A run of one colour is converted once.
-pub(super) fn to_lab(picture: &Floats) -> Vec<Lab> {
-    let runs = picture.values.as_chunks::<3>().0.chunk_by(|a, b| a == b);
-    runs.flat_map(|run| std::iter::repeat_n(lab(run[0]), run.len())).collect()
-}
-
 /// The mean CIEDE2000 difference.
 pub(super) fn mean_difference(x: &[Lab], y: &[Lab]) -> f64 {
     x.iter().zip(y).map(|(&x, &y)| f64::from(difference(x, y))).sum::<f64>() / x.len() as f64
@@ -76,6 +100,15 @@ pub(super) fn mean_difference(x: &[Lab], y: &[Lab]) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_roots_are_within_1e_9_of_the_librarys() {
+        for x in (80..11_000).map(|step| step as f32 * 1e-4) {
+            for (root, n) in [(inverse_root::<3>(x), 3.0), (inverse_root::<5>(x), 5.0)] {
+                assert!((root * f64::from(x).powf(1.0 / n) - 1.0).abs() < 1e-9, "{x} {n}");
+            }
+        }
+    }
 
     /// Pairs from Sharma, Wu and Dalal (2005), table 1: blue, a grey, nearly opposite hues, and large differences.
     #[test]

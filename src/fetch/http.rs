@@ -126,8 +126,8 @@ impl Fetcher {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let (lock, part) = (path.with_file_name(format!(".{name}.lock")), path.with_file_name(format!(".{name}.part")));
         fs::create_dir_all(path.parent().unwrap_or(Path::new(".")))?;
-        let lock = File::create(lock)?;
-        match lock.lock() {
+        let held = File::create(&lock)?;
+        match held.lock() {
             // Some cluster file systems have no locks; the hash still guards the result.
             Err(error) if error.kind() != ErrorKind::Unsupported => bail!(error),
             _ if path.exists() => return Ok(()),
@@ -139,16 +139,19 @@ impl Fetcher {
             let outcome = self.retrying(length, || self.transfer(source, &part, length(), &name));
             (self.report)(Event::Finished);
             outcome?;
-            let Some(sha256) = sha256 else { return Ok(fs::rename(&part, path)?) };
+            let Some(sha256) = sha256 else { break };
             let found = files::sha256_file(&part)?;
             if found == sha256 {
-                fs::rename(&part, path)?;
-                return self.record_verified(path, sha256);
+                break;
             }
             fs::remove_file(&part)?;
             // An earlier run may have left the start of another file, so that case gets one fresh try.
             ensure!(continued, "what arrived has SHA-256 {found}, not the published {sha256}");
         }
+        fs::rename(&part, path)?;
+        // Whoever waits for the lock now finds the file, so the lock has served.
+        let _ = fs::remove_file(lock);
+        sha256.map_or(Ok(()), |sha256| self.record_verified(path, sha256))
     }
 
     /// One attempt to complete `part`, of which `have` bytes exist.

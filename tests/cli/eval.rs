@@ -120,7 +120,8 @@ fn curve_follows_a_manifest() {
     write_grid(&scratch);
     grey(&scratch, "t/white.jpg", 255);
     let mut manifest = json!({
-        "dirs": {"0%": 0.0, "25%": 0.5, "100%": 1.0}, "names": ["a.png"], "sources": {"a.png": "white.jpg"}, "oracle": true
+        "dirs": {"0%": 0.0, "25%": 0.5, "100%": 1.0}, "names": ["a.png"],
+        "sources": {"a.png": "white.jpg"}, "oracle": true
     });
     let write = |manifest: &Value| files::write_json(&scratch.path("p/manifest.json"), manifest).unwrap();
     write(&manifest);

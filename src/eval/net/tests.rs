@@ -28,8 +28,9 @@ fn picture(name: &str) -> RgbImage {
     read_rgb(&fixture(name)).unwrap()
 }
 
+/// The GPU, where there is one.
 fn engine() -> Engine {
-    Engine::open_full_precision(DeviceChoice::Cpu).unwrap()
+    Engine::open_full_precision(DeviceChoice::Auto).unwrap()
 }
 
 fn scaled_noise(name: &str, shape: &[usize], scale: f32, offset: f32) -> Tensor {
