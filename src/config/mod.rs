@@ -94,7 +94,7 @@ pub struct Training {
     pub epochs: u64,
     /// The most micro-batches of one rank.
     pub steps: u64,
-    /// Micro-batches whose gradients are summed for one update.
+    /// Micro-batches whose gradients are averaged for one update.
     pub accumulate: u64,
     /// Between checkpoints.
     pub save_interval: f64,
@@ -115,7 +115,8 @@ pub struct Adam {
     pub beta1: f64,
     /// The decay of its square.
     pub beta2: f64,
-    /// What is added to the denominator.
+    /// What is added to the denominator. Upstream's 1e-8 acts on the sum of two micro-batches' gradients; ours acts
+    /// on their mean, so half of it gives the same update.
     pub epsilon: f64,
     /// The longest gradient; a longer one is scaled down to it.
     pub clip_norm: Option<f64>,
@@ -194,7 +195,7 @@ impl Default for Config {
                 preview_interval: 1.0,
                 validation_interval: 1000.0,
             },
-            adam: Adam { rate: 1e-4, beta1: 0.9, beta2: 0.999, epsilon: 1e-8, clip_norm: None },
+            adam: Adam { rate: 1e-4, beta1: 0.9, beta2: 0.999, epsilon: 5e-9, clip_norm: None },
             schedule: Schedule {
                 decay: Decay::Plateau,
                 warm_up: 0,

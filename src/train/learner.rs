@@ -137,12 +137,13 @@ impl<'a> Learner<'a> {
         Ok((terms(&difference, Some(distance))?, (d_l1 + d_lpips)?))
     }
 
-    /// One Adam update with the gradients of `ranks` ranks, whose mean loss was `loss`. Returns the rate that it used.
+    /// One Adam update with the mean gradient of the micro-batches of `ranks` ranks, whose mean loss was `loss`.
+    /// Returns the rate that it used.
     pub fn update(&mut self, loss: f64, ranks: usize, planned_updates: u64) -> Result<f64> {
         let (Config { adam, schedule, ema, .. }, engine) = (self.config, self.network.engine());
         let State { weights, average, mean, mean_square, counters } = &self.state;
         let (rate, number) = (counters.plateau.rate(schedule, counters.updates, planned_updates), counters.updates + 1);
-        let mut gradient_scale = 1.0 / ranks as f64;
+        let mut gradient_scale = 1.0 / (ranks as u64 * self.config.training.accumulate) as f64;
         if let Some(most) = adam.clip_norm {
             let norm = gradient_scale * engine.sum_of_squares(&self.gradients)?.sqrt();
             gradient_scale *= (most / (norm + 1e-6)).min(1.0);

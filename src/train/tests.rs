@@ -13,6 +13,7 @@ use crate::config::Config;
 use crate::engine::{DeviceChoice, Engine, Precision};
 use crate::eval::lpips;
 use crate::fetch::Fetcher;
+use crate::model::tests::{assert_near_sketch, seeded};
 use crate::model::{Architecture, Weights};
 use crate::random::Key;
 
@@ -30,21 +31,6 @@ struct Record {
     /// The change since the start.
     weights: Sketch,
     average: Sketch,
-}
-
-fn normal(key: Key, count: usize) -> Vec<f32> {
-    let mut values = vec![0.0; count];
-    key.fill_normal(&mut values);
-    values
-}
-
-fn seeded((name, shape): (String, Vec<usize>)) -> (String, Tensor) {
-    let (scale, offset) = match shape[1..] {
-        [] => (0.1, f64::from(name.ends_with("weight"))),
-        ref inputs => (1.0 / (inputs.iter().product::<usize>() as f64).sqrt(), 0.0),
-    };
-    let z = Tensor::from_vec(normal(Key::new(0, &name), shape.iter().product()), shape, &Device::Cpu).unwrap();
-    (name, z.affine(scale, offset).unwrap())
 }
 
 fn seeded_lpips(engine: &Engine) -> lpips::Loss {
@@ -71,28 +57,16 @@ fn batch(step: usize) -> Batch {
     }
 }
 
-/// Requires each tensor's estimated relative L2 error to be below `bound`.
 fn assert_near(what: &str, tensors: &Weights, sketch: &Sketch, bound: f64) {
-    assert!(tensors.keys().eq(sketch.keys()));
-    let error = |(name, tensor): (&String, &Tensor)| {
-        let (values, recorded) = (tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap(), &sketch[name]);
-        let gap = |(probe, expected): (u32, &f64)| {
-            let probe = normal(Key::new(1, name).at(probe), values.len());
-            (values.iter().zip(probe).map(|(&a, b)| f64::from(a) * f64::from(b)).sum::<f64>() - expected).powi(2)
-        };
-        let squares: f64 = (0..).zip(&recorded[1..]).map(gap).sum();
-        ((squares / (recorded.len() - 1) as f64).sqrt() / recorded[0], name.clone())
-    };
-    let (worst, name) = tensors.iter().map(error).max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
-    println!("{what}: the worst error is {worst:.1e}, in {name}");
-    assert!(worst < bound, "{what}: {name} is off by {worst:.1e}");
+    assert_near_sketch(what, tensors, &Vec::from_iter(sketch.values().cloned()), bound);
 }
 
 #[test]
 fn ten_updates_with_lpips_end_where_pytorchs_do() {
     let record: Record = serde_json::from_str(include_str!("../../tests/fixtures/train/ten_updates.json")).unwrap();
     let changes = [
-        "model.BB.optimizer.clip_grad_norm=2",
+        // PyTorch adds up two micro-batches, as upstream does, and clips their sum at 2.
+        "model.BB.optimizer.clip_grad_norm=1",
         "model.BB.lr_scheduler={patience: 1, threshold: 0.1, cooldown: 1, min_lr: 2e-5}",
         "model.EMA={ema_decay: 0.7, update_ema_interval: 2, start_ema_step: 12}",
     ];
@@ -116,6 +90,8 @@ fn ten_updates_with_lpips_end_where_pytorchs_do() {
         assert_eq!(learner.update(loss, 1, 10).unwrap(), expected_rate);
     }
     let change = |flat: &Tensor| architecture.unflatten(&(flat - &start).unwrap()).unwrap();
-    assert_near("weights", &change(&learner.state.weights), &record.weights, 1e-2);
-    assert_near("average", &change(&learner.state.average), &record.average, 1e-2);
+    // The error is relative to each tensor's change. Adam turns the rounding in a gradient that is truly zero, as that of
+    // the keys' bias is, into a step, which puts that tensor at 2e-3.
+    assert_near("weights", &change(&learner.state.weights), &record.weights, 5e-3);
+    assert_near("average", &change(&learner.state.average), &record.average, 5e-3);
 }

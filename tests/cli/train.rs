@@ -210,12 +210,8 @@ mod processes {
 
     /// `two` makes the command of two ranks from further arguments.
     fn two_ranks_match_one(scratch: &Scratch, two: impl Fn(&str) -> Command, over: &str) {
-        // Ranks average their gradients and micro-batches add theirs. Halving `eps` makes that no matter to Adam.
-        assert!(notes(two("--max-steps 6 --out two --set model.BB.optimizer.eps=5e-7")).contains(over));
-        notes(toy(
-            scratch,
-            "--max-steps 12 --out one --set model.BB.optimizer.eps=1e-6 --set training.accumulate_grad_batches=2",
-        ));
+        assert!(notes(two("--max-steps 6 --out two")).contains(over));
+        notes(toy(scratch, "--max-steps 12 --out one --set training.accumulate_grad_batches=2"));
         let [one, two] =
             ["one", "two"].map(|out| Model::read(&scratch.path(out).join("model.safetensors")).unwrap().weights);
         for (name, tensor) in one {
