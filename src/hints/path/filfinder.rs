@@ -1,11 +1,10 @@
 //! The longest paths that FilFinder 1.7 (Koch and Rosolowsky, 2015) finds in a dilated skeleton, made repeatable.
 //!
 //! FilFinder breaks the ties of its medial axis at random; here raster order breaks them. Where it gives up, on a
-//! ring that has neither an end nor a junction, the path here goes half way round.
+//! ring that has neither an end nor a junction, the path here is an arc a quarter of the map's side long.
 
 use super::bitmap::{Bitmap, runs};
 use super::branches::Branches;
-use super::geodesic;
 
 /// Parts of the medial axis with no more pixels than this are dropped.
 const SPECK: usize = 3;
@@ -73,7 +72,19 @@ fn longest_path(part: &[usize], band: &Bitmap, size: usize) -> Vec<usize> {
         }
         skeleton = pruned;
     }
-    geodesic::longest_path(&skeleton).cells().collect()
+    arc(&skeleton, size.div_ceil(4))
+}
+
+/// Up to `length` cells of a ring, spreading both ways from its first.
+fn arc(ring: &Bitmap, length: usize) -> Vec<usize> {
+    let (mut arc, mut visited) = (Vec::from_iter(ring.cells().next()), 0);
+    while let Some(&cell) = arc.get(visited).filter(|_| arc.len() < length) {
+        let onward: Vec<_> = ring.links(cell).map(|(near, _)| near).filter(|near| !arc.contains(near)).collect();
+        arc.extend(onward);
+        visited += 1;
+    }
+    arc.truncate(length);
+    arc
 }
 
 /// Drops lone cells, and those that only lean on one run of neighbours.

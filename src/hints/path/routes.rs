@@ -52,13 +52,13 @@ impl Graph {
         Some(tried.swap_remove(heaviest))
     }
 
-    /// The bits of the greatest distance from `source`, and the first node at that distance.
+    /// The bits of the greatest distance from `source`, and the last node at that distance.
     fn farthest(&self, source: usize) -> (u64, usize) {
         let (mut settled, mut farthest) = (vec![false; self.nodes()], (0, source));
         let mut queue = BinaryHeap::from([Reverse(farthest)]);
         while let Some(Reverse((bits, node))) = queue.pop() {
             if !std::mem::replace(&mut settled[node], true) {
-                farthest = if bits > farthest.0 { (bits, node) } else { farthest };
+                farthest = farthest.max((bits, node));
                 let onward = self.0[node].iter().filter(|&&(near, _)| !settled[near]);
                 queue.extend(onward.map(|&(near, weight)| Reverse(((f64::from_bits(bits) + weight).to_bits(), near))));
             }

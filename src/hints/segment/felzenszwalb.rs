@@ -31,41 +31,40 @@ impl Felzenszwalb {
         let graph = Graph::new(picture, self.sigma);
         let mut sets = Sets::new(graph.colours.len(), self.scale / 255.0);
         let mut bands = graph.bands(|a, b| sets.unite(a, b, 0.0));
-        let mut sorted = Vec::new();
+        let mut live = Vec::new();
 
         // A set that refuses one edge refuses all dearer ones, so it keeps its size until the second walk.
         for (band, edges) in bands.iter_mut().enumerate() {
-            let floor = band_floor(band);
-            sorted.clear();
-            edges.retain(|&edge| {
-                let Some((a, b)) = sets.apart(graph.ends(edge)) else { return false };
+            let (floor, mut kept) = (band_floor(band), Vec::new());
+            live.clear();
+            sets.walk(&graph, edges, |sets, edge, a, b| {
                 if floor < sets.limit(a, b) {
-                    sorted.push(graph.turn(edge));
+                    live.push(edge);
                 }
-                sets.smaller(a, b) < self.min_size
+                if sets.smaller(a, b) < self.min_size {
+                    kept.push(edge);
+                }
             });
-            sorted.sort_unstable();
-            for &turn in &sorted {
+            *edges = kept;
+            sets.walk(&graph, &graph.sort(&live), |sets, turn, a, b| {
                 let cost = f64::from_bits((turn >> 32) as u64);
-                if let Some((a, b)) = sets.apart(graph.ends(turn as u32))
-                    && cost < sets.limit(a, b)
-                {
+                if cost < sets.limit(a, b) {
                     sets.unite(a, b, cost);
                 }
-            }
+            });
         }
         for edges in bands {
-            let small = |sets: &mut Sets, edge| {
-                sets.apart(graph.ends(edge)).filter(|&(a, b)| sets.smaller(a, b) < self.min_size)
-            };
-            sorted.clear();
-            sorted.extend(edges.into_iter().filter(|&edge| small(&mut sets, edge).is_some()).map(|it| graph.turn(it)));
-            sorted.sort_unstable();
-            for &turn in &sorted {
-                if let Some((a, b)) = small(&mut sets, turn as u32) {
+            live.clear();
+            sets.walk(&graph, &edges, |sets, edge, a, b| {
+                if sets.smaller(a, b) < self.min_size {
+                    live.push(edge);
+                }
+            });
+            sets.walk(&graph, &graph.sort(&live), |sets, _, a, b| {
+                if sets.smaller(a, b) < self.min_size {
                     sets.unite(a, b, 0.0);
                 }
-            }
+            });
         }
         drop(graph);
         sets.labels()
@@ -117,9 +116,16 @@ impl Graph {
         squared_distance(&self.colours[a as usize], &self.colours[b as usize]).sqrt()
     }
 
-    /// The edge's place in the walk: its cost's bits, then the edge.
-    fn turn(&self, edge: u32) -> u128 {
-        u128::from(self.cost(edge).to_bits()) << 32 | u128::from(edge)
+    /// The edges in the order of the walk, each with its cost's bits above it.
+    fn sort(&self, edges: &[u32]) -> Vec<u128> {
+        let turn = |&edge: &u32| u128::from(self.cost(edge).to_bits()) << 32 | u128::from(edge);
+        let mut turns: Vec<_> = edges.par_iter().with_min_len(1 << 14).map(turn).collect();
+        if turns.len() < 1 << 15 {
+            turns.sort_unstable()
+        } else {
+            turns.par_sort_unstable()
+        }
+        turns
     }
 
     /// The bands of the four edges of each cell in a row. Equal pixels are joined before all else, so an edge is left
@@ -185,17 +191,47 @@ impl Sets {
     }
 
     fn root(&mut self, pixel: u32) -> u32 {
-        let mut root = self.parents[pixel as usize];
-        while self.parents[root as usize] != root {
-            root = self.parents[root as usize];
-            self.parents[pixel as usize] = root;
+        let mut above = self.parents[pixel as usize];
+        while self.parents[above as usize] != above {
+            let next = self.parents[above as usize];
+            self.parents[above as usize] = self.parents[next as usize];
+            above = self.parents[next as usize];
+            self.parents[pixel as usize] = above;
         }
-        root
+        above
     }
 
     /// The roots of two pixels, if they differ.
     fn apart(&mut self, (a, b): (u32, u32)) -> Option<(u32, u32)> {
         Some((self.root(a), self.root(b))).filter(|(a, b)| a != b)
+    }
+
+    /// Calls `visit` with each edge, in order, that runs between two sets, and with their roots.
+    ///
+    /// Most edges run within one set. A loop without branches sifts those out of each batch first, and its reads, which
+    /// overlap, bring the rest into the cache.
+    fn walk<T: Copy + Into<u128>>(
+        &mut self,
+        graph: &Graph,
+        edges: &[T],
+        mut visit: impl FnMut(&mut Self, T, u32, u32),
+    ) {
+        const BATCH: usize = 256;
+        for batch in edges.chunks(BATCH) {
+            let (mut sifted, mut count) = ([batch[0]; BATCH], 0);
+            for &edge in batch {
+                let (a, b) = graph.ends(edge.into() as u32);
+                let [above_a, above_b] = [a, b].map(|pixel| self.parents[self.parents[pixel as usize] as usize]);
+                (self.parents[a as usize], self.parents[b as usize]) = (above_a, above_b);
+                sifted[count] = edge;
+                count += usize::from(above_a != above_b);
+            }
+            for &edge in &sifted[..count] {
+                if let Some((a, b)) = self.apart(graph.ends(edge.into() as u32)) {
+                    visit(self, edge, a, b);
+                }
+            }
+        }
     }
 
     fn limit(&self, a: u32, b: u32) -> f64 {
