@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use image::RgbImage;
 use rayon::prelude::*;
 use serde_json::{Map, Value};
+use unicode_normalization::UnicodeNormalization;
 
 use super::{DotMethod, Hints, Options, PathMethod};
 use crate::data::picture::{self, read_rgb, write_png};
@@ -23,6 +24,13 @@ pub struct Job {
     pub picture: PathBuf,
     /// Its maps are `<stem>_<kind><size>.png`.
     pub stem: PathBuf,
+}
+
+impl Job {
+    /// The stem as many disks compare it: without case, and with its accents composed.
+    pub fn name(&self) -> String {
+        self.stem.to_string_lossy().to_lowercase().nfc().collect()
+    }
 }
 
 /// What to make of each picture.
@@ -75,8 +83,7 @@ pub fn jobs(inputs: &[PathBuf], folder: Option<&Path>) -> Result<Vec<Job>> {
     }
     let mut stems = HashMap::new();
     for job in &jobs {
-        // Many disks take names that differ in case for one name.
-        if let Some(other) = stems.insert(job.stem.as_os_str().to_ascii_lowercase(), &job.picture) {
+        if let Some(other) = stems.insert(job.name(), &job.picture) {
             bail!("{} and {} would write the same files; rename one", other.display(), job.picture.display());
         }
     }
