@@ -26,6 +26,11 @@ def main() -> None:
         gradients = {name: net.p[name.replace(".", "/")].grad for name in sorted(dims)}
         rows = [[g.norm(), *((g * noise(1, name, i, g.shape)).sum() for i in range(PROBES))] for name, g in gradients.items()]
         record[f"{case}.gradients"] = torch.tensor(rows)
+        narrow = UNet(shape, {name: seeded(name, d) for name, d in dims.items()})
+        with torch.autocast("cpu", torch.bfloat16):
+            narrow(x_t.float(), y.float(), torch.tensor([7, 850])).float().backward(d_output.float())
+        gaps = [(narrow.p[name.replace(".", "/")].grad - g).norm() / g.norm() for name, g in gradients.items() if g.norm() > 1e-9]
+        print(f"{case}: bf16 autocast's gradients are off by {torch.stack(gaps).median():.1e}, at most {max(gaps):.1e}")
         for sampler in ("paper", "posterior"):
             record[f"{case}.{sampler}"] = sample(net, y[:1], ["a"], 5, sampler, 1234)
     path = Path(__file__).resolve().parent.parent / "tests/fixtures/unet.safetensors"

@@ -5,6 +5,7 @@ mod cli;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    detfill::engine::confine_candle_threads();
     match cli::run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<cli::console::ClosedPipe>() => ExitCode::SUCCESS,

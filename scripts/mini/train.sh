@@ -36,14 +36,14 @@ stage() {
   echo "stage $stages is trained after $SECONDS s"
 }
 
-root 128 14000 6000
-root 256 3500 3500
+root 128 6000 2500
+root 256 1500 1500
 
 # A run has one size. The sizes take turns as the rate falls, so that the model keeps both.
 stages=0 model=
-stage 128 32 8000 200 1.5e-3 4e-4
-stage 256 12 2400 40 5e-4 2e-4
-stage 128 32 2400 40 3e-4 4e-5
-stage 256 12 700 40 8e-5 1e-5
-stage 128 32 200 40 2e-5 2e-6
+stage 128 4 6000 200 1.5e-3 6e-4
+stage 256 2 1500 40 6e-4 4e-4
+stage 128 4 3000 40 5e-4 1e-4
+stage 256 2 1200 40 1.5e-4 3e-5
+stage 128 4 600 40 5e-5 5e-6
 cp "$work/stage$stages.safetensors" "$work/mini.safetensors"

@@ -86,6 +86,7 @@ impl Config {
             ("data.dataset_config.hint_order", Box::new(&mut data.order)),
             ("data.dataset_config.include_full_hint", any(&mut data.include_full_hint)),
             ("data.dataset_config.shuffle_colours", any(&mut data.shuffle_colours)),
+            ("data.dataset_config.time_skew", within(&mut data.time_skew, 1.0..=16.0)),
             ("data.train.batch_size", within(&mut data.train_batch, 1.0..=4096.0)),
             ("data.train.shuffle", any(&mut data.shuffle)),
             ("data.val.batch_size", within(&mut data.validation_batch, 1.0..=4096.0)),

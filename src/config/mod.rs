@@ -75,6 +75,8 @@ pub struct Data {
     pub include_full_hint: bool,
     /// Whether half of the training pictures have their colour channels permuted.
     pub shuffle_colours: bool,
+    /// A sample's time step lies `1000 u^skew` from the condition's end, for a uniform `u`.
+    pub time_skew: f64,
     /// Whether each epoch has an order of its own.
     pub shuffle: bool,
     /// Pictures in one rank's micro-batch.
@@ -180,6 +182,7 @@ impl Default for Config {
                 order: Order::Area,
                 include_full_hint: false,
                 shuffle_colours: false,
+                time_skew: 1.0,
                 shuffle: true,
                 train_batch: 1,
                 validation_batch: 1,

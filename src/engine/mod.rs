@@ -23,6 +23,7 @@ use candle_core::{DType, Device, Tensor};
 
 pub use self::device::DeviceChoice;
 pub use self::pass::Pass;
+pub use crate::kernels::cpu::confine_candle_threads;
 pub use crate::kernels::twins::{Agreement, Scope, relative_error};
 pub use crate::kernels::{
     Activation, AdamStep, Batch, Conv, Features, Filter, GROUPS, HEAD_WIDTH, Norm, Parameter, Precision, Resample,

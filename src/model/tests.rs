@@ -40,6 +40,7 @@ pub(crate) fn assert_near_sketch(what: &str, tensors: &Weights, sketch: &[Vec<f6
         }
         let length = if recorded[0] < 1e-9 * longest { 0.01 * longest } else { recorded[0] };
         let error = (squares / (recorded.len() - 1) as f64).sqrt() / length;
+        eprintln!("ERR {bound} {error:e}");
         assert!(error < bound, "{what} of {name}: {error:e}");
     }
 }
@@ -111,19 +112,21 @@ fn both_samplers_match_pytorch() {
 
 #[test]
 fn every_gradient_matches_pytorch_and_is_final_when_reported() {
-    for case in Case::all() {
-        let (engine, architecture) = (cpu(Precision::Exact), &case.architecture);
+    // PyTorch's own bf16 autocast is off by up to XXX on these cases; `scripts/record_unet.py` prints that.
+    let bounds = [(Precision::Exact, 2e-5, 1e-4), (Precision::Fast, 2e-3, 1e-2)];
+    for (case, (precision, output_bound, bound)) in Case::all().iter().flat_map(|case| bounds.map(|row| (case, row))) {
+        let (engine, architecture) = (cpu(precision), &case.architecture);
         let weights = architecture.flatten(&case.weights, &Device::Cpu).unwrap();
         let (gradients, reported) = (weights.zeros_like().unwrap(), weights.zeros_like().unwrap());
         let network = UNet::trainable(&engine, architecture, &weights, &gradients).unwrap();
         let (output, pass) = network.forward_recorded(&case.x_t, &case.y, &TIMES).unwrap();
-        case.assert_near("output", &output, 2e-5);
+        case.assert_near("output", &output, output_bound);
         let mut copy = |range: std::ops::Range<usize>| {
             Ok(reported.slice_set(&gradients.narrow(0, range.start, range.len())?, 0, range.start)?)
         };
         network.backward(pass, &case.d_output, &mut copy).unwrap();
         let sketch = case.recorded("gradients").to_dtype(DType::F64).unwrap().to_vec2().unwrap();
-        assert_near_sketch("gradient", &architecture.unflatten(&reported).unwrap(), &sketch, 1e-4);
+        assert_near_sketch("gradient", &architecture.unflatten(&reported).unwrap(), &sketch, bound);
     }
 }
 

@@ -44,6 +44,12 @@ impl Batch {
     }
 }
 
+/// The time step for a uniform `u`. A `skew` of 1 makes all equally likely; a larger one favours the condition's end.
+fn time(u: f64, skew: f64) -> u32 {
+    let from_the_end = (f64::from(TIME_STEPS) * libm::pow(1.0 - u, skew)) as u32;
+    (TIME_STEPS - 1).saturating_sub(from_the_end)
+}
+
 /// A picture's files at the working size, each decoded when first needed.
 #[derive(Default)]
 struct Decoded {
@@ -128,7 +134,7 @@ impl Samples {
             let index = order.get_or_insert_with(|| (epoch, self.order(epoch))).1[(position % pictures) as usize];
             let key = Key::new(self.seed, &format!("{} sample {position}", self.split));
             self.draw(index, key, bytes.chunks_mut(size * size).skip(slot).step_by(count))?;
-            times.push(key.at(1).stream().below(TIME_STEPS as usize) as u32);
+            times.push(time(key.at(1).stream().uniform(), self.settings.time_skew));
             noise.push(key.at(2));
         }
         Ok(Batch { planes: Tensor::from_vec(bytes, (PLANES, count, size, size), &Device::Cpu)?, times, noise })
@@ -250,6 +256,12 @@ mod tests {
         for (part, whole) in [(mirrored, row.len()), (kept, most), (time, 1000 * row.len())] {
             assert!((0.4..0.6).contains(&(part as f64 / whole as f64)), "{part} of {whole}");
         }
+    }
+
+    #[test]
+    fn skewed_times_gather_at_the_conditions_end() {
+        assert_eq!([0.0, 0.2505, 0.9999].map(|u| time(u, 1.0)), [0, 250, 999]);
+        assert_eq!([0.0, 0.499, 0.91].map(|u| time(u, 3.0)), [0, 874, 999]);
     }
 
     #[test]

@@ -185,7 +185,7 @@ fn dots<V: Vector>(bands: &[Band], columns: &Columns, scores: &mut [Scores]) {
 #[inline(always)]
 fn add_weighted<V: Vector>(bands: &[Band], weights: &[Scores], fades: [V; 2], columns: &mut Columns) {
     for (index, columns) in columns.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
-        multiply_transposed::<V>(
+        multiply_transposed::<V, false>(
             (&bands.as_flattened()[index / 2..], index % 2 * ROWS),
             weights.as_flattened(),
             [DEPTH, 2],

@@ -4,23 +4,18 @@ use anyhow::Result;
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::filter::{PANEL, PackedFilter, Use, tile_for};
+use super::filter::{PackedFilter, Use};
 use super::input::Input;
 use super::memory::{Disjoint, Floats, modify};
-use super::product::{ROWS, multiply_transposed};
-use super::reader::{Reader, Window};
-use super::spread::{Grid, Operands, Spread};
+use super::reader::Reader;
 use super::vector::{LANES, Line, Vector, dispatch};
-use super::{Cpu, conv, norm};
+use super::{Cpu, conv, filter_gradient, norm};
 use crate::kernels::{Conv, ConvGradients, Features, Parameter, Resample};
-
-/// The bands whose products are summed at a time.
-const SLAB: usize = 32;
 
 pub fn conv(cpu: &Cpu, op: &Conv, d_output: &Features, want_inputs: bool) -> Result<ConvGradients> {
     let input = Input::new(cpu, op)?;
     if let Some(gradient) = &op.filter.weight.gradient {
-        add_filter_gradient(cpu, op, &input, d_output, gradient)?;
+        filter_gradient::add(cpu, &op.filter, &input, d_output, gradient)?;
     }
     add_rows(&op.filter.bias, norm::moments(cpu, d_output)?.iter().map(|[sum, _]| *sum as f32))?;
     if !want_inputs {
@@ -38,74 +33,6 @@ pub fn conv(cpu: &Cpu, op: &Conv, d_output: &Features, want_inputs: bool) -> Res
 fn add_rows(parameter: &Parameter, values: impl Iterator<Item = f32>) -> Result<()> {
     let Some(gradient) = &parameter.gradient else { return Ok(()) };
     modify(gradient, |sums| values.enumerate().for_each(|(index, value)| sums[index % sums.len()] += value))
-}
-
-/// `dg = G^T [sum over tiles of (B^T d B) . (A dY A^T)] G`.
-fn add_filter_gradient(cpu: &Cpu, op: &Conv, input: &Input, d_output: &Features, gradient: &Tensor) -> Result<()> {
-    let (filter, tile, dims) = (&op.filter, tile_for(&op.filter, Use::Once, false), d_output.dims());
-    let (depth, panels, grid) =
-        (filter.inputs.div_ceil(LANES), filter.outputs.div_ceil(PANEL), Grid::new(tile, dims[1], dims[2]));
-    let (readers, d_floats) = (input.readers(tile), Floats::of(d_output.view())?);
-    let d_readers: Vec<_> = (0..dims[0]).map(|picture| Reader::new(&d_floats, dims, picture)).collect();
-    let inputs = Spread::input(tile, Window { padding: filter.padding, ..Window::POINT }, depth, false);
-    let outputs = Spread::output_gradient(tile, filter.outputs.div_ceil(LANES));
-
-    // For each position and panel, the pair of lines of each input.
-    let panel_length = depth * LANES * 2;
-    let mut sums = cpu.pool.take(tile.positions() * panels * panel_length);
-    let bands = dims[0] * grid.bands();
-    for first in (0..bands).step_by(super::knob(9, SLAB)) {
-        let count = super::knob(9, SLAB).min(bands - first);
-        let spread = |spread: &Spread, readers: &[Reader]| {
-            spread.bands(cpu, grid, count, |index| {
-                (readers[(first + index) / grid.bands()], (first + index) % grid.bands())
-            })
-        };
-        let (left, right) = rayon::join(|| spread(&inputs, &readers), || spread(&outputs, &d_readers));
-        sums.par_chunks_exact_mut(panel_length).enumerate().for_each(|(index, sums)| {
-            let at = [index / panels, index % panels];
-            dispatch!(cpu.isa, V => add_products::<V>([&left, &right], count, at, first > 0, sums));
-        });
-    }
-
-    let (side, points, sums) = (tile.taps, tile.points, &*sums);
-    let (taps, position) = (side * side, panels * panel_length);
-    modify(gradient, |gradient| {
-        gradient.par_chunks_mut(PANEL * filter.inputs * taps).enumerate().for_each(|(panel, gradient)| {
-            let (mut half, mut plain) = (cpu.pool.take(side * points * PANEL), cpu.pool.take(taps * PANEL));
-            for line in 0..depth {
-                let source = (&sums[panel * panel_length + line * PANEL..], [points * position, 0, position, 1]);
-                (tile.filter_gradient)(cpu.isa, [1, points, PANEL], source, (&mut half, [points * PANEL, 0, PANEL, 1]));
-                let (source, target) = ([PANEL, points * PANEL, 2, 1], [2, 2 * side, 2 * taps, 1]);
-                (tile.filter_gradient)(cpu.isa, [side, LANES, 2], (&half, source), (&mut plain, target));
-                let rows = plain.as_flattened().as_chunks::<PANEL>().0;
-                for (column, gradient) in gradient.chunks_exact_mut(filter.inputs * taps).enumerate() {
-                    gradient[line * LANES * taps..].iter_mut().zip(rows).for_each(|(sum, row)| *sum += row[column]);
-                }
-            }
-        })
-    })
-}
-
-/// One position and panel of a slab's products, written to `sums` or added to them.
-#[inline(always)]
-fn add_products<V: Vector>(
-    [left, right]: [&Operands; 2],
-    bands: usize,
-    [position, panel]: [usize; 2],
-    add: bool,
-    sums: &mut [Line],
-) {
-    for (index, sums) in sums.as_chunks_mut::<2>().0.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
-        multiply_transposed::<V>(
-            (&left.from(0, position)[index / 2..], index % 2 * ROWS),
-            &right.from(0, position)[2 * panel..],
-            [left.stride, right.stride],
-            bands,
-            #[inline(always)]
-            |row, half, sum| sums[row][half] = if add { sum + V::load(&sums[row][half]) } else { sum }.line(),
-        );
-    }
 }
 
 /// Carries the gradient of the activated input back through the resampling, SiLU and norm.

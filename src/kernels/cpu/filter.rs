@@ -54,13 +54,18 @@ pub fn tile_for(filter: &Filter, usage: Use, pairs: bool) -> &'static Tile {
     }
 }
 
+/// Whether a filter's products are of i16. The thin first and last layers would gain nothing, and their error would go
+/// straight into the picture.
+pub fn takes_pairs(cpu: &Cpu, filter: &Filter) -> bool {
+    cpu.pairs && filter.inputs.is_multiple_of(PANEL) && filter.outputs.is_multiple_of(PANEL)
+}
+
 impl PackedFilter {
     pub fn new(cpu: &Cpu, filter: &Filter, usage: Use) -> Result<Self> {
         let reversed = usage == Use::Reversed;
         let (inputs, outputs) =
             if reversed { (filter.outputs, filter.inputs) } else { (filter.inputs, filter.outputs) };
-        // The thin last layer gains nothing from 16 bits, and its error would go straight into the picture.
-        let pairs = cpu.pairs && usage == Use::Kept && inputs.is_multiple_of(2 * LANES) && outputs >= PANEL;
+        let pairs = takes_pairs(cpu, filter);
         let (tile, all_taps) = (tile_for(filter, usage, pairs), filter.kernel[0] * filter.kernel[1]);
         // A direct tile sums over the taps too; the others transform them.
         let (taps, summed) = (tile.taps * tile.taps, inputs * all_taps / (tile.taps * tile.taps));

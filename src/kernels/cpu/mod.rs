@@ -10,6 +10,7 @@ mod backward;
 mod conv;
 mod elementwise;
 mod filter;
+mod filter_gradient;
 mod input;
 mod isa;
 mod memory;
@@ -48,9 +49,22 @@ const SMALL: usize = 1 << 21;
 /// The activations above which they only cost memory: 512 MiB.
 const LARGE: usize = 1 << 27;
 
+/// Keeps candle's element-wise operations on the calling thread. Call it first thing in `main`.
+///
+/// candle gives them a thread pool of their own that ignores rayon's size and waits by spinning, which takes the cores
+/// from the operators. Only an environment variable turns it off, so this does nothing where that is set already, or
+/// unless Linux confirms that the process has one thread.
+pub fn confine_candle_threads() {
+    const VARIABLE: &str = "CANDLE_NUM_THREADS";
+    if std::env::var_os(VARIABLE).is_none() && std::fs::read_dir("/proc/self/task").is_ok_and(|all| all.count() == 1) {
+        // SAFETY: there is no other thread to read the environment meanwhile.
+        unsafe { std::env::set_var(VARIABLE, "1") };
+    }
+}
+
 pub struct Cpu {
     isa: Isa,
-    /// Whether filters that are kept take pairs of i16.
+    /// Whether convolutions multiply pairs of i16.
     pairs: bool,
     pool: Pool,
 }

@@ -69,12 +69,12 @@ pub fn multiply<V: Vector, const PAIRS: bool>(
     );
 }
 
-/// `left^T * right` in f32, where the sum runs over the rows of `count` blocks on either side.
+/// `left^T * right`, where the sum runs over the rows of `count` blocks on either side.
 ///
 /// Those of `left` lie `strides[0]` apart, and their lanes from `first_lane` are the result's rows. Pairs of blocks of
 /// `right`, `strides[1]` apart, hold its columns.
 #[inline(always)]
-pub fn multiply_transposed<V: Vector>(
+pub fn multiply_transposed<V: Vector, const PAIRS: bool>(
     (left, first_lane): (&[Block], usize),
     right: &[Block],
     strides: [usize; 2],
@@ -82,7 +82,7 @@ pub fn multiply_transposed<V: Vector>(
     store: impl FnMut(usize, usize, V),
 ) {
     assert!(first_lane <= LANES - ROWS);
-    sum_products::<V, false, ROWS, _>(
+    sum_products::<V, PAIRS, ROWS, _>(
         count,
         #[inline(always)]
         |index| (&left[index * strides[0]], &right[index * strides[1]..][..2]),

@@ -21,7 +21,9 @@ fn exact_operators_match_their_twins() {
 #[test]
 fn operators_on_pairs_of_i16_match_their_twins() {
     for isa in Isa::available() {
-        assert_within(&Cpu { pairs: true, ..Cpu::on(isa, Products::Half) }, Scope::Forward, 1e-3);
+        for scope in [Scope::Forward, Scope::Backward] {
+            assert_within(&Cpu { pairs: true, ..Cpu::on(isa, Products::Half) }, scope, 1e-3);
+        }
     }
 }
 
