@@ -4,10 +4,10 @@ use anyhow::Result;
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::Cpu;
 use super::memory::{Floats, modify};
 use super::reader::Reader;
 use super::vector::LANES;
+use super::{Cpu, in_pool};
 use crate::kernels::{AdamStep, Features, Resample, Walk};
 
 /// The floats of one task.
@@ -34,8 +34,7 @@ pub fn walk(cpu: &Cpu, walk: &Walk, on_step: &mut dyn FnMut()) -> Result<Tensor>
     let (state, (_, channels, height, width)) = (walk.start.force_contiguous()?, walk.start.dims4()?);
     let (pixels, mut noise) = (height * width, vec![0.0; state.elem_count()]);
     for step in walk.steps {
-        // From inside the thread pool, an operator starts without waking anyone.
-        rayon::scope(|_| {
+        in_pool(|| {
             let embedding = Tensor::from_slice(&step.embedding, (1, 1, 1, ()), &Device::Cpu)?;
             let output = (walk.network)(&import(cpu, &[&state, walk.start])?, &Features::new(&embedding)?)?;
             let pictures = noise.par_chunks_exact_mut(channels * pixels).zip(walk.keys);

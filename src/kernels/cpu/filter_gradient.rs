@@ -30,8 +30,9 @@ pub fn add(cpu: &Cpu, filter: &Filter, input: &Input, d_output: &Features, gradi
     let (panel_length, grid) = (depth * LANES * 2, Grid::new(tile, dims[1], dims[2]));
     let mut sums = cpu.pool.take(tile.positions() * panels * panel_length);
     let (bands, pairs) = (dims[0] * grid.bands(), takes_pairs(cpu, filter));
-    for first in (0..bands).step_by(super::knob(9, SLAB)) {
-        let count = super::knob(9, SLAB).min(bands - first);
+    let slab = super::knob(9, SLAB);
+    for first in (0..bands).step_by(slab) {
+        let count = slab.min(bands - first);
         let spread = |spread: &Spread, readers: &[Reader]| {
             let source = |index: usize| (readers[(first + index) / grid.bands()], (first + index) % grid.bands());
             spread.bands(cpu, grid, count, source)

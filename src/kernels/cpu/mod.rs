@@ -80,6 +80,11 @@ impl Cpu {
     }
 }
 
+/// Runs `work` on one of rayon's threads. From there a parallel loop starts without a system call.
+fn in_pool<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    rayon::scope(|_| work())
+}
+
 impl Backend for Cpu {
     fn device(&self) -> &Device {
         &Device::Cpu
@@ -103,11 +108,11 @@ impl Backend for Cpu {
     }
 
     fn conv(&self, op: &Conv) -> Result<Features> {
-        conv::forward(self, op)
+        in_pool(|| conv::forward(self, op))
     }
 
     fn conv_backward(&self, op: &Conv, d_output: &Features, want_inputs: bool) -> Result<ConvGradients> {
-        backward::conv(self, op, d_output, want_inputs)
+        in_pool(|| backward::conv(self, op, d_output, want_inputs))
     }
 
     fn resample_backward(&self, resample: Resample, d_output: &Features) -> Result<Features> {
@@ -119,11 +124,11 @@ impl Backend for Cpu {
     }
 
     fn attention(&self, qkv: &Features) -> Result<Attended> {
-        attention::forward(self, qkv)
+        in_pool(|| attention::forward(self, qkv))
     }
 
     fn attention_backward(&self, qkv: &Features, attended: &Attended, d_output: &Features) -> Result<Features> {
-        attention::backward(self, qkv, attended, d_output)
+        in_pool(|| attention::backward(self, qkv, attended, d_output))
     }
 
     fn walk(&self, walk: &Walk, on_step: &mut dyn FnMut()) -> Result<Tensor> {

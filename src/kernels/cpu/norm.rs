@@ -6,7 +6,7 @@ use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
 use super::Cpu;
-use super::memory::Floats;
+use super::memory::{Floats, with_scratch};
 use super::reader::Reader;
 use super::vector::{LANES, Line, Vector, dispatch};
 use crate::kernels::{Conv, Features, GROUPS, NORM_EPSILON};
@@ -30,28 +30,26 @@ pub fn total(partials: &[Line], pictures: usize, lines: usize, channels: usize) 
     sums
 }
 
-/// The sums of `a` and of `a * b` for each picture and channel of `dims`. `fill` gives one row of each.
+/// Two sums for each picture and channel of `dims`. `add` is given a picture, a row, room for two rows, and the row's sums.
 pub fn sum_rows(
     cpu: &Cpu,
     [pictures, height, width, channels]: [usize; 4],
-    fill: impl Fn(usize, usize, &mut [Line], &mut [Line]) + Sync,
+    add: impl Fn(usize, usize, [&mut [Line]; 2], &mut [[Line; 2]]) + Sync,
 ) -> Sums {
     let lines = channels.div_ceil(LANES);
     let mut partials = cpu.pool.zeros(pictures * height * lines * 2);
-    partials.par_chunks_exact_mut(lines * 2).enumerate().for_each_init(
-        || cpu.pool.take(2 * width * lines),
-        |scratch, (row, sums)| {
-            let (a, b) = scratch.split_at_mut(width * lines);
-            fill(row / height, row % height, a, b);
-            dispatch!(cpu.isa, V => for (a, b) in a.chunks_exact(lines).zip(b.chunks_exact(lines)) {
-                for ((a, b), [sum, products]) in a.iter().zip(b).zip(sums.as_chunks_mut().0) {
-                    *sum = (V::load(sum) + V::load(a)).line();
-                    *products = V::load(a).mul_add(V::load(b), V::load(products)).line();
-                }
-            });
-        },
-    );
+    partials.par_chunks_exact_mut(lines * 2).enumerate().for_each(|(row, sums)| {
+        with_scratch(2 * width * lines, |scratch| {
+            add(row / height, row % height, scratch.split_at_mut(width * lines).into(), sums.as_chunks_mut().0);
+        });
+    });
     total(&partials, pictures, lines, channels)
+}
+
+/// Adds `a` and `a * b` to the two sums.
+#[inline(always)]
+pub fn add_moments<V: Vector>([sum, products]: &mut [Line; 2], a: V, b: V) {
+    (*sum, *products) = ((V::load(sum) + a).line(), a.mul_add(b, V::load(products)).line());
 }
 
 pub fn keep_moments(features: &Features, sums: Sums) -> Result<()> {
@@ -67,9 +65,13 @@ pub fn moments(cpu: &Cpu, features: &Features) -> Result<Sums> {
     }
     let (floats, dims) = (Floats::of(features.view())?, features.dims());
     let floats = &*floats;
-    let sums = sum_rows(cpu, dims, |picture, y, a, b| {
-        Reader::new(floats, dims, picture).read(cpu.isa, y as isize, 0, a);
-        b.copy_from_slice(a);
+    let sums = sum_rows(cpu, dims, |picture, y, [scratch, _], sums| {
+        let row = Reader::new(floats, dims, picture).row(cpu.isa, y, scratch);
+        dispatch!(cpu.isa, V => for pixel in row.chunks_exact(sums.len()) {
+            for (line, sums) in pixel.iter().zip(&mut *sums) {
+                add_moments(sums, V::load(line), V::load(line));
+            }
+        });
     });
     keep_moments(features, sums.clone())?;
     Ok(sums)

@@ -49,9 +49,34 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Whole row `y`: the stored one where nothing is done to it, else read into `scratch`.
+    pub fn row<'b>(&self, isa: Isa, y: usize, scratch: &'b mut [Line]) -> &'b [Line]
+    where
+        'a: 'b,
+    {
+        self.stored(y, 0, scratch.len()).unwrap_or_else(|| {
+            self.read(isa, y as isize, 0, scratch);
+            scratch
+        })
+    }
+
+    #[inline(always)]
+    fn stored(&self, y: usize, x: usize, length: usize) -> Option<&'a [Line]> {
+        let ([(floats, channels), (_, more)], plain) = (self.parts, self.affine.is_none() && !self.silu);
+        (plain && more == 0 && channels.is_multiple_of(LANES) && self.resample == Resample::Same)
+            .then(|| &floats[(y * self.size[1] + x) * channels..].as_chunks().0[..length])
+    }
+
     #[inline(always)]
     fn read_inside<V: Vector>(&self, y: usize, x: usize, pixels: &mut [Line]) {
         let (width, lines) = (self.size[1], self.lines());
+        if let Some(stored) = self.stored(y, x, pixels.len()) {
+            for (target, line) in pixels.iter_mut().zip(stored) {
+                prefetch(std::ptr::from_ref(line).wrapping_add(stored.len()));
+                *target = *line;
+            }
+            return;
+        }
         let count = pixels.len() / lines;
         for line in 0..lines {
             let channel = line * LANES;
@@ -61,7 +86,7 @@ impl<'a> Reader<'a> {
             };
             let [slope, offset] = self.affine.map_or(&[[1.0; LANES], [0.0; LANES]], |affine| &affine[line]);
             let source = Source { floats, channels, affine: [V::load(slope), V::load(offset)], silu: self.silu, count };
-            let targets = (x..x + count).zip((line..).step_by(lines));
+            let targets = (0..count).map(|index| (x + index, index * lines + line));
             match self.resample {
                 Resample::Same => {
                     for (x, target) in targets {

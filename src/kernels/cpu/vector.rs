@@ -56,6 +56,18 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         }
     }
 
+    /// Writes as many lanes as `floats` holds, at most sixteen.
+    #[inline(always)]
+    fn store_first(self, floats: &mut [f32]) {
+        match floats.first_chunk_mut() {
+            Some(line) => *line = self.line(),
+            None => {
+                std::hint::cold_path();
+                floats.copy_from_slice(&self.line()[..floats.len()]);
+            }
+        }
+    }
+
     /// `2^self`, within 3e-7 relative. The argument is held within 60 of zero, which keeps later products normal.
     #[inline(always)]
     fn exp2(self) -> Self {

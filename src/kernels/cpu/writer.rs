@@ -73,14 +73,7 @@ impl Writer<'_> {
                 (sum, squares) = (sum + value, value.mul_add(value, squares));
                 prefetch(self.output.address((pixel + count) * channels + channel));
                 // SAFETY: the caller of `write` has these channels of this pixel alone.
-                let target = unsafe { self.output.part(pixel * channels + channel, lanes) };
-                match target.first_chunk_mut() {
-                    Some(whole) => *whole = value.line(),
-                    None => {
-                        std::hint::cold_path();
-                        target.copy_from_slice(&value.line()[..lanes]);
-                    }
-                }
+                value.store_first(unsafe { self.output.part(pixel * channels + channel, lanes) });
             }
             *moments = [(V::load(&moments[0]) + sum).line(), (V::load(&moments[1]) + squares).line()];
         }
