@@ -4,9 +4,10 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | plumbing | [`files`], [`random`], [`launch`], [`fetch`] |
-//! | pictures | [`data`], [`hints`] |
-//! | networks | [`engine`], [`model`], [`checkpoint`], [`config`] |
+//! | plumbing | [`files`], [`random`] |
+//! | operators | [`engine`], [`launch`] |
+//! | pictures | [`data`], [`hints`], [`prepare`] |
+//! | networks | [`model`], [`fetch`], [`checkpoint`], [`config`] |
 //! | jobs | [`eval`], [`run`], [`train`], [`colorize`] |
 
 pub mod checkpoint;

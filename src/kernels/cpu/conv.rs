@@ -21,7 +21,7 @@ pub fn forward(cpu: &Cpu, op: &Conv) -> Result<Features> {
     let filter = match op.filter.packed.as_ref().and_then(|packed| packed.downcast_ref()) {
         Some(packed) => packed,
         None => {
-            once = PackedFilter::new(cpu, &op.filter, Use::Once)?;
+            once = PackedFilter::new(cpu, &op.filter, Use::Forward)?;
             &once
         }
     };
@@ -46,7 +46,7 @@ pub fn convolve(cpu: &Cpu, op: &Conv, filter: &PackedFilter, dims: [usize; 4]) -
     let job = Job { cpu, filter, grid, writer };
     let spread = Spread::input(tile, filter.window, filter.depth, filter.pairs);
 
-    // A norm follows only Winograd tiles often enough to be worth their sums.
+    // Sums are gathered where a norm is likely to follow. Elsewhere a norm takes them itself.
     let (bands, lines) = (pictures * grid.bands(), 2 * filter.panels);
     let kept = if tile.points > 1 && op.activation == Activation::Identity { bands } else { 0 };
     let mut moments = cpu.pool.take(kept * lines * 2);
@@ -99,10 +99,10 @@ impl Job<'_> {
     fn tasks(&self, bands: usize) -> usize {
         let (filter, threads) = (self.filter, rayon::current_num_threads());
         let longest = match (filter.tile.points, filter.bytes()) {
-            (1, _) => super::knob(4, 16),
-            (_, ..=0x8_0000) => super::knob(5, 2),
-            (_, ..=0x80_0000) => super::knob(6, 6),
-            _ => super::knob(7, 16),
+            (1, _) => 16,
+            (_, ..=0x8_0000) => 2,
+            (_, ..=0x80_0000) => 4 + 2 * usize::from(filter.pairs),
+            _ => 8 + 3 * usize::from(filter.pairs),
         };
         // With many threads, shorter pieces until there is a piece or a group for each.
         let enough = threads.div_ceil(filter.panels.div_ceil(filter.group));
@@ -153,7 +153,7 @@ impl Job<'_> {
         let (isa, tile, lines) = (self.cpu.isa, self.filter.tile, moments.len());
         let (points, writes, positions) = (tile.points, tile.writes, tile.positions());
         let (picture, band) = (band / self.grid.bands(), band % self.grid.bands());
-        for run in self.grid.runs(band, if points == 1 { ROWS } else { (super::knob(8, 16) / lines).max(1) }) {
+        for run in self.grid.runs(band, if points == 1 { ROWS } else { (16 / lines).max(1) }) {
             let (count, row) = (run.count * lines, run.count * writes * lines);
             let mut pixels = &products[run.slot * lines * positions..][..count * positions];
             if points > 1 {

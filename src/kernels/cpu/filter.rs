@@ -7,21 +7,22 @@ use super::Cpu;
 use super::memory::{Buffer, Floats};
 use super::product::{Pair, quantise, quantum};
 use super::reader::Window;
-use super::tiles::{DIRECT, DOUBLING, FOUR, SIX, Tile};
+use super::tiles::{DIRECT, DOUBLING, FOUR, Tile};
 use super::vector::{LANES, Line, Vector, dispatch};
 use crate::kernels::{Filter, Resample};
 
 /// The outputs of a panel: the columns of one product.
 pub const PANEL: usize = 2 * LANES;
 
+/// The most panels of a group.
+const GROUP: usize = 3;
+
 /// What a filter is packed for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
-    /// Many convolutions.
-    Kept,
-    /// One.
-    Once,
-    /// One convolution of the output's gradient, which gives the input's: inputs and outputs swap, and the taps turn.
+    /// The convolution itself.
+    Forward,
+    /// The convolution of the output's gradient that gives the input's: inputs and outputs swap, and the taps turn.
     Reversed,
 }
 
@@ -41,14 +42,11 @@ pub struct PackedFilter {
 }
 
 /// The tile with the fewest multiplications that suits a filter.
-pub fn tile_for(filter: &Filter, usage: Use, pairs: bool) -> &'static Tile {
-    let weights = filter.inputs * filter.outputs;
+pub fn tile_for(filter: &Filter, usage: Use) -> &'static Tile {
     if filter.kernel != [3, 3] || filter.stride != 1 {
         &DIRECT
     } else if filter.resample == Resample::Up && filter.padding == [1, 1] && usage != Use::Reversed {
         &DOUBLING
-    } else if usage == Use::Kept && !pairs && (super::knob(1, 1 << 30)..=super::knob(2, 0)).contains(&weights) {
-        &SIX
     } else {
         &FOUR
     }
@@ -66,11 +64,11 @@ impl PackedFilter {
         let (inputs, outputs) =
             if reversed { (filter.outputs, filter.inputs) } else { (filter.inputs, filter.outputs) };
         let pairs = takes_pairs(cpu, filter);
-        let (tile, all_taps) = (tile_for(filter, usage, pairs), filter.kernel[0] * filter.kernel[1]);
+        let (tile, all_taps) = (tile_for(filter, usage), filter.kernel[0] * filter.kernel[1]);
         // A direct tile sums over the taps too; the others transform them.
         let (taps, summed) = (tile.taps * tile.taps, inputs * all_taps / (tile.taps * tile.taps));
         let (depth, panels) = (summed.div_ceil(LANES), outputs.div_ceil(PANEL));
-        let group = panels.div_ceil(panels.div_ceil(super::knob(3, 4)));
+        let group = panels.div_ceil(panels.div_ceil(GROUP));
         let (steps, positions) = (Self::steps_of(depth, pairs), tile.positions());
 
         let weights = Floats::of(&filter.weight.value)?;

@@ -19,7 +19,7 @@ const SLAB: usize = 32;
 
 /// Adds to `gradient`, which has the filter's shape.
 pub fn add(cpu: &Cpu, filter: &Filter, input: &Input, d_output: &Features, gradient: &Tensor) -> Result<()> {
-    let (tile, dims) = (tile_for(filter, Use::Once, false), d_output.dims());
+    let (tile, dims) = (tile_for(filter, Use::Forward), d_output.dims());
     let (depth, panels) = (filter.inputs.div_ceil(LANES), filter.outputs.div_ceil(PANEL));
     let (readers, d_floats) = (input.readers(tile), Floats::of(d_output.view())?);
     let d_readers: Vec<_> = (0..dims[0]).map(|picture| Reader::new(&d_floats, dims, picture)).collect();
@@ -30,9 +30,8 @@ pub fn add(cpu: &Cpu, filter: &Filter, input: &Input, d_output: &Features, gradi
     let (panel_length, grid) = (depth * LANES * 2, Grid::new(tile, dims[1], dims[2]));
     let mut sums = cpu.pool.take(tile.positions() * panels * panel_length);
     let (bands, pairs) = (dims[0] * grid.bands(), takes_pairs(cpu, filter));
-    let slab = super::knob(9, SLAB);
-    for first in (0..bands).step_by(slab) {
-        let count = slab.min(bands - first);
+    for first in (0..bands).step_by(SLAB) {
+        let count = SLAB.min(bands - first);
         let spread = |spread: &Spread, readers: &[Reader]| {
             let source = |index: usize| (readers[(first + index) / grid.bands()], (first + index) % grid.bands());
             spread.bands(cpu, grid, count, source)

@@ -37,13 +37,6 @@ use self::isa::{Isa, Level};
 use self::memory::Pool;
 use super::*;
 
-fn knob(index: usize, default: usize) -> usize {
-    static K: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| {
-        (0..16).map(|i| std::env::var(format!("K{i}")).ok().map(|s| s.parse().unwrap())).collect()
-    });
-    K[index].unwrap_or(default)
-}
-
 /// The activations, in floats, below which more pictures at once keep the threads busier.
 const SMALL: usize = 1 << 21;
 /// The activations above which they only cost memory: 512 MiB.
@@ -104,7 +97,7 @@ impl Backend for Cpu {
     }
 
     fn pack(&self, filter: &Filter) -> Result<Option<Packed>> {
-        Ok(Some(Arc::new(PackedFilter::new(self, filter, Use::Kept)?)))
+        Ok(Some(Arc::new(PackedFilter::new(self, filter, Use::Forward)?)))
     }
 
     fn conv(&self, op: &Conv) -> Result<Features> {

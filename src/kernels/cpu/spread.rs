@@ -125,7 +125,7 @@ impl Spread {
 
     /// Long runs read fewer pixels twice; short ones stay in the cache.
     fn longest_run(&self) -> usize {
-        (super::knob(0, 24) / self.depth).clamp(2, ROWS)
+        (24 / self.depth).clamp(2, ROWS)
     }
 
     /// The lines for a run's pixels, for their transform down the columns, and for one tile before it is rounded.

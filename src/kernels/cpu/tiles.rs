@@ -70,9 +70,6 @@ pub static DIRECT: Tile = tile!(toom_cook(&[], 1), step: 1);
 /// F(4x4, 3x3): a quarter of the multiplications. These points halve the 16-bit error of the usual 0, ±1, ±2.
 pub static FOUR: Tile = tile!(toom_cook(&[0.0, FRAC_1_SQRT_2, -FRAC_1_SQRT_2, SQRT_2, -SQRT_2], 3), step: 4);
 
-/// F(6x6, 3x3): a fifth of the multiplications, for larger weights and too much error for 16 bits.
-pub static SIX: Tile = tile!(toom_cook(&[0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0], 3), step: 6);
-
 /// F(4x4, 3x3) of a doubled picture, read from the small one: 25 products for 36.
 pub static DOUBLING: Tile = tile!(after_doubling(toom_cook(&[-1.0, 0.0, 1.0, 2.0, -2.0], 3)), step: 2);
 
