@@ -1,8 +1,8 @@
 # The built-in model. train.sh sets the size, the batch, the steps and the learning rates of each stage.
 training: {n_epochs: 100000, accumulate_grad_batches: 1, save_interval: 0, sample_interval: 0, validation_interval: 0}
 data:
-  dataset_config: {image_size: 128, hint_type: scribble, include_full_hint: true, time_skew: 4}
-  cache_mb: 4000
+  dataset_config: {image_size: 128, hint_type: scribble, include_full_hint: true, time_skew: 3}
+  cache_mb: 16000
 model:
   model_name: mini
   EMA: {ema_decay: 0.99, update_ema_interval: 2, start_ema_step: 400}

@@ -27,7 +27,7 @@ root() {
 # Trains on from the last stage: size, batch, steps, warm-up steps, first and last learning rate.
 stage() {
   local out=$work/stage$((++stages))
-  "$detfill" train --config "$here/config.yaml" --data "$work/root$(($1 > 128 ? 256 : 128))" --out "$out" --precision fast --seed "$stages" \
+  "$detfill" train --config "$here/config.yaml" --data "$work/root$1" --out "$out" --precision fast --seed "$stages" \
     --set "data.dataset_config.image_size=$1" --set "data.train.batch_size=$2" \
     --set "training.n_steps=$(scaled "$3" "${STEPS:-100}")" --set "model.BB.lr_scheduler.warmup_steps=$4" \
     --set "model.BB.optimizer.lr=$5" --set "model.BB.lr_scheduler.min_lr=$6" ${model:+--init "$model"} "${flags[@]}"
@@ -36,15 +36,14 @@ stage() {
   echo "stage $stages is trained after $SECONDS s"
 }
 
-root 128 6000 2500
-root 256 1500 1500
+root 128 14000 5000
+root 256 4500 3000
 
-# A run has one size. After a cheap start the two sizes take turns as the rate falls, so that the model keeps both.
+# A run has one size. The sizes take turns as the rate falls, so that the model keeps both.
 stages=0 model=
-stage 64 4 3000 200 1.5e-3 8e-4
-stage 128 2 3000 40 8e-4 4e-4
-stage 256 1 1200 40 4e-4 2e-4
-stage 128 2 2600 40 3e-4 3e-5
-stage 256 1 250 40 5e-5 2e-5
-stage 128 2 400 40 3e-5 5e-6
+stage 128 32 8000 200 1.5e-3 5e-4
+stage 256 12 3000 40 6e-4 2e-4
+stage 128 32 3000 40 3e-4 4e-5
+stage 256 12 800 40 8e-5 1e-5
+stage 128 32 200 40 2e-5 2e-6
 cp "$work/stage$stages.safetensors" "$work/mini.safetensors"
