@@ -31,8 +31,8 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     channels: Option<usize>,
     /// The side of its pictures [default: 16; with --speed, 256]
-    #[arg(long, value_name = "N")]
-    size: Option<usize>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(16..))]
+    size: Option<u16>,
     /// The pictures of a batch [default: 3; with --speed, 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     batch: Option<u16>,
@@ -63,7 +63,7 @@ pub fn run(args: Args, global: &super::Global) -> Result<()> {
     let precisions = args.precision.map_or(vec![Precision::Exact, Precision::Fast], |one| vec![one]);
     let open = |precision| Ok((precision, Engine::open(global.device, precision)?));
     let engines = precisions.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-    let subject = Subject::new(architecture, args.size.unwrap_or(size), args.batch.map_or(batch, usize::from))?;
+    let subject = Subject::new(architecture, args.size.map_or(size, usize::from), args.batch.map_or(batch, usize::from))?;
     let (device, name) = (engines[0].1.device().clone(), engines[0].1.name());
     console::note(format!("{name}: {subject}"));
     if args.speed {

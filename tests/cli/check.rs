@@ -6,7 +6,7 @@ use crate::common::Scratch;
 
 #[test]
 fn the_cpu_passes_every_group_of_checks() {
-    let report = Scratch::new().ok("check --device cpu --precision exact --size 4 --batch 2 --json");
+    let report = Scratch::new().ok("check --device cpu --precision exact --batch 2 --json");
     let findings: Vec<Value> = serde_json::from_str(&report).unwrap();
     let mut groups: Vec<_> = findings.iter().map(|finding| finding["group"].as_str().unwrap()).collect();
     groups.dedup();

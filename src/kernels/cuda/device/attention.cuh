@@ -56,19 +56,12 @@ DEVICE size_t first_token(int tokens) { return size_t(blockIdx.z * gridDim.y + b
 
 // `scores = a tile^T`.
 DEVICE void score(float (&scores)[32], const Word (&a)[STEPS][4], Word tile) {
-#ifdef HOPPER_HALF
-    begin_products();
-    UNROLL for (int step = 0; step < STEPS; step++)
-        group_multiply<0>(scores, a[step], descriptor(tile, PLANE, 128) + step * (PLANE / 8), step);
-    commit_products(), await_products<0>(), pin(scores);
-#else
     UNROLL for (int i = 0; i < 32; i++) scores[i] = 0;
     UNROLL for (int step = 0; step < STEPS; step++) UNROLL for (int j = 0; j < 4; j++) {
         Word b[4];
         load_along(b, tile + 2 * step * PLANE + j * 256, PLANE);
         multiply(scores + 8 * j, a[step], b);
     }
-#endif
 }
 
 // `sums += weights tile`.
@@ -79,19 +72,11 @@ DEVICE void mix(float (&sums)[32], const float (&weights)[32], Word tile) {
         a[step][0] = piece.x, a[step][1] = piece.y, a[step][2] = piece.z, a[step][3] = piece.w;
         if (PIECE == 4) as_left(a[step]);
     }
-#ifdef HOPPER_HALF
-    UNROLL for (int i = 0; i < 4 * STEPS; i++) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
-    pin(sums), begin_products();
-    UNROLL for (int step = 0; step < STEPS; step++)
-        group_multiply<1>(sums, a[step], descriptor(tile, 128, PLANE) + step * 16, 1);
-    commit_products(), await_products<0>(), pin(sums);
-#else
     UNROLL for (int step = 0; step < STEPS; step++) UNROLL for (int j = 0; j < 4; j++) {
         Word b[4];
         load_across(b, tile + j * (16 / PIECE) * PLANE + step * 2 * PIECE * 16, PLANE);
         multiply(sums + 8 * j, a[step], b);
     }
-#endif
 }
 
 // Calls `use(stage, first token)` on each tile of tokens, after `fetch` with the same arguments has brought it.
@@ -100,9 +85,6 @@ template <class Fetch, class Use> DEVICE void pass_by(int tokens, Fetch fetch, U
     fetch(base, 0), commit_copies();
     for (int start = 0, stage = 0; start < tokens; start += 64, stage ^= 1) {
         await_copies<0>();
-#ifdef HOPPER_HALF
-        publish_shared();
-#endif
         __syncthreads();
         if (start + 64 < tokens) fetch(base + (stage ^ 1) * STAGE, start + 64), commit_copies();
         use(base + stage * STAGE, start);

@@ -127,14 +127,5 @@ WGMMA(group_along, 192, 0)
 WGMMA(group_across, 32, 1)
 WGMMA(group_across, 64, 1)
 WGMMA(group_across, 96, 1)
-
-// The same with the left operand in registers. Without `keep` the sums start from zero.
-template <int ACROSS> DEVICE void group_multiply(float (&sums)[32], const Word *a, unsigned long long b, int keep) {
-    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %1, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_64 "},"
-                 "{%34,%35,%36,%37}, %0, keep, 1, 1, %38; }"
-                 : "+l"(b), "+r"(keep), SUMS_64
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(ACROSS));
-}
 #endif
 #endif
