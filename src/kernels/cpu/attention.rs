@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::Cpu;
 use super::memory::{Buffer, Disjoint, Floats};
 use super::product::{Block, Pair, ROWS, multiply, multiply_transposed};
-use super::vector::{LANES, Line, Vector, dispatch};
+use super::vector::{LANES, Line, Vector, dispatch, prefetch};
 use crate::kernels::{Attended, Features, HEAD_WIDTH};
 
 /// The queries of one product.
@@ -153,8 +153,12 @@ fn mix<V: Vector>(queries: &Columns, [keys, values]: [&[Band]; 2], tokens: usize
                 peak = peak.max(highest);
             }
             let mut sum = V::zero();
+            // The next span's keys, then its values, are fetched while the exponentials keep the processor busy.
+            let mut ahead = [keys, values][half].as_ptr_range().end.cast::<Line>();
             for band in scores.iter_mut() {
                 for line in &mut band[half] {
+                    (0..DEPTH).for_each(|index| prefetch(ahead.wrapping_add(index)));
+                    ahead = ahead.wrapping_add(DEPTH);
                     let weight = (V::load(line) - peak).exp2();
                     (*line, sum) = (weight.line(), sum + weight);
                 }
