@@ -10,9 +10,9 @@ use super::filter::{PackedFilter, Use};
 use super::input::Input;
 use super::memory::{Disjoint, Floats, with_scratch};
 use super::norm;
-use super::product::{Ahead, ROWS, multiply};
+use super::product::{Ahead, Pair, ROWS, multiply};
 use super::spread::{Grid, Operands, Spread};
-use super::vector::{LANES, Line, Vector, dispatch};
+use super::vector::{LANES, Line, Vector, dispatch, prefetch};
 use super::writer::{Strip, Writer};
 use crate::kernels::{Activation, Conv, Features};
 
@@ -116,6 +116,8 @@ impl Job<'_> {
         let ((panels, members), positions) = (self.filter.group(group), self.filter.tile.positions());
         let (tile_length, depth) = (2 * members * positions, operands.depth);
         let bands = products.len() / (ROWS * tile_length);
+        // The bands fetch the next panel between them.
+        let share = size_of::<Pair>().div_ceil(bands);
         for (index, panel) in panels.enumerate() {
             let (position, member) = (index / members, index % members);
             for band in 0..bands {
@@ -124,13 +126,11 @@ impl Job<'_> {
                     if band + 1 < bands { (band + 1, position) } else { (0, (index + 1) / members) };
                 let ahead = Ahead {
                     left: operands.from(next_band, next_position).as_ptr(),
-                    right: panel
-                        .as_ptr_range()
-                        .end
-                        .cast::<Line>()
-                        .wrapping_add(band % ROWS * depth * Ahead::RIGHT_LINES),
+                    right: (panel.as_ptr_range().end.cast::<u8>().wrapping_add(band * depth * LANES * share), share),
                 };
                 let target = &mut products[band * ROWS * tile_length + 2 * member * positions + position..];
+                let place = |row: usize, half: usize| row * tile_length + half * positions;
+                (0..2 * ROWS).for_each(|index| prefetch(target.as_ptr().wrapping_add(place(index / 2, index % 2))));
                 let quanta = PAIRS.then(|| (operands.quanta(band, position), &panel[panel.len() - 1]));
                 multiply::<V, PAIRS>(
                     left,
@@ -141,7 +141,7 @@ impl Job<'_> {
                         if let Some((rows, columns)) = quanta {
                             sums = sums.to_floats() * (V::splat(rows[row]) * V::load(&columns[half]));
                         }
-                        target[row * tile_length + half * positions] = sums.line();
+                        target[place(row, half)] = sums.line();
                     },
                 );
             }

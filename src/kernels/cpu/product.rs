@@ -34,13 +34,8 @@ pub fn quantise<V: Vector>(low: &Line, high: &Line, scale: V) -> Line {
 pub struct Ahead {
     /// As many blocks as this product has.
     pub left: *const Block,
-    /// [`Ahead::RIGHT_LINES`] lines for each block.
-    pub right: *const Line,
-}
-
-impl Ahead {
-    /// Eight products thus fetch a whole right operand.
-    pub const RIGHT_LINES: usize = 4;
+    /// Its share of the next right operand: where that starts, and its bytes for each step.
+    pub right: (*const u8, usize),
 }
 
 /// `left * right`. `store` receives the row, which half of the columns, and their sums: i32 if `PAIRS`.
@@ -55,16 +50,17 @@ pub fn multiply<V: Vector, const PAIRS: bool>(
     sum_products::<V, PAIRS, LANES, _>(
         left.len(),
         #[inline(always)]
-        |index| {
-            if let Some(Ahead { left, right }) = ahead {
-                (0..ROWS).for_each(|row| prefetch(left.wrapping_add(index).cast::<Line>().wrapping_add(row)));
-                (0..Ahead::RIGHT_LINES)
-                    .for_each(|line| prefetch(right.wrapping_add(index * Ahead::RIGHT_LINES + line)));
+        |index| (&left[index], &right[index], index),
+        #[inline(always)]
+        |(left, _, index), step, row| {
+            if let (Some(ahead), 0) = (ahead, row) {
+                let step = index * LANES + step;
+                prefetch(ahead.left.cast::<u8>().wrapping_add(step * size_of::<Block>() / LANES));
+                prefetch(ahead.right.0.wrapping_add(step * ahead.right.1));
             }
-            (&left[index], &right[index])
+            left[row][step]
         },
-        |(left, _), step, row| left[row][step],
-        |(_, right), step, half| &right[step][half],
+        |(_, right, _), step, half| &right[step][half],
         store,
     );
 }
