@@ -155,9 +155,9 @@ fn round<V: Vector>(from: &[Pair], to: &mut [Pair]) {
         }
         let quanta = squares.line().map(quantum);
         let scale = V::splat(1.0) / V::load(&quanta);
-        for word in 0..from.len() / 2 {
+        for (word, to) in to.iter_mut().enumerate().take(from.len() / 2) {
             let low = word / LANES * 2 * LANES + word % LANES;
-            to[word][half] = quantise(&from[low][half], &from[low + LANES][half], scale);
+            to[half] = quantise(&from[low][half], &from[low + LANES][half], scale);
         }
         to[from.len() / 2][half] = quanta;
     }
