@@ -14,7 +14,7 @@ use crate::files;
 use crate::model::Architecture;
 
 const FORMAT: Format = Format { kind: "model", version: 1 };
-const BUILT_IN: &[u8] = include_bytes!("../../checkpoints/mini.safetensors");
+static BUILT_IN: &[u8] = include_bytes!("../../checkpoints/mini.safetensors");
 /// Where a file may keep the U-Net, best first. Upstream samples with `ema`, which only a run without EMA lacks.
 const PREFIXES: &[&str] = &["ema.denoise_fn.", "model.denoise_fn.", "denoise_fn.", ""];
 
