@@ -2,7 +2,7 @@
 
     python scripts/compare-samplers.py MODEL.safetensors ROOT WORK [PICTURES]
 
-MODEL has the shape of the built-in one. Scores are Hint-AUC over the ratios 0, 0.05 and 1 at 128 px.
+Scores are Hint-AUC over the ratios 0, 0.05 and 1 at 128 px.
 """
 
 import json
@@ -18,13 +18,13 @@ from safetensors.torch import load_file
 
 from peer import inputs
 from peer.bridge import M, Net, noise, timesteps
-from peer.unet import Shape, UNet
+from peer.unet import UNet, shape_of
 
 RATIOS = (0.0, 0.05, 1.0)
 
 
 def spaced(steps: int, power: float) -> list[int]:
-    """From 999 down, without the two last steps that change almost nothing."""
+    """From 999 down, without the last steps at t = 1 and 0."""
     return [999 - round(999 * (i / steps) ** power) for i in range(steps)]
 
 
@@ -33,9 +33,12 @@ SAMPLERS = {
     "posterior, 10 steps": (timesteps(10), 1, False),
     "even times, 10": (spaced(10, 1), 1, False),
     "dense at the start, 10": (spaced(10, 2), 1, False),
-    "deterministic, 10": (spaced(10, 1), 0, False),
-    "second order, 10": (spaced(10, 1), 1, True),
+    "deterministic, 10 steps": (timesteps(10), 0, False),
+    "deterministic, even times, 10": (spaced(10, 1), 0, False),
+    "deterministic, even times and 0, 10": ([*spaced(9, 1), 0], 0, False),
+    "second order, even times, 10": (spaced(10, 1), 1, True),
     "posterior, 5 steps": (timesteps(5), 1, False),
+    "deterministic, 5 steps": (timesteps(5), 0, False),
     "even times, 5": (spaced(5, 1), 1, False),
     "even times, 3": (spaced(3, 1), 1, False),
 }
@@ -60,7 +63,7 @@ def main() -> None:
     model, root, work = map(Path, sys.argv[1:4])
     ids = inputs.image_ids(root)[: int(sys.argv[4]) if sys.argv[4:] else None]
     weights = {k: v.float().to(memory_format=torch.channels_last) if v.dim() == 4 else v.float() for k, v in load_file(model).items()}
-    net = UNet(Shape(32, (1, 1, 2, 2, 4), 1), weights)
+    net = UNet(shape_of(weights), weights)
     (work / "truth").mkdir(parents=True, exist_ok=True)
     for i in ids:
         shutil.copyfile(root / f"segmentations/originals/{i}.image.png", work / f"truth/{i}.png")

@@ -63,7 +63,8 @@ pub fn run(args: Args, global: &super::Global) -> Result<()> {
     let precisions = args.precision.map_or(vec![Precision::Exact, Precision::Fast], |one| vec![one]);
     let open = |precision| Ok((precision, Engine::open(global.device, precision)?));
     let engines = precisions.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-    let subject = Subject::new(architecture, args.size.map_or(size, usize::from), args.batch.map_or(batch, usize::from))?;
+    let subject =
+        Subject::new(architecture, args.size.map_or(size, usize::from), args.batch.map_or(batch, usize::from))?;
     let (device, name) = (engines[0].1.device().clone(), engines[0].1.name());
     console::note(format!("{name}: {subject}"));
     if args.speed {

@@ -301,7 +301,7 @@ pub struct Attended {
     pub log_sums: Option<Tensor>,
 }
 
-/// One step of a [`Walk`]: `x = keep x + trust (x - network(x)) + spread z`, with standard normal `z`.
+/// One step of a [`Walk`]: `x = keep x + trust (x - network(x)) + anchor start + spread z`, with standard normal `z`.
 #[derive(Clone, Debug)]
 pub struct WalkStep {
     /// The step of the noise keys.
@@ -312,6 +312,8 @@ pub struct WalkStep {
     pub keep: f32,
     /// The weight of the network's estimate of the end.
     pub trust: f32,
+    /// The weight of the first state.
+    pub anchor: f32,
     /// The weight of the noise.
     pub spread: f32,
 }

@@ -145,7 +145,10 @@ pub(super) fn walk(backend: &(impl Backend + ?Sized), walk: &Walk, on_step: &mut
         let estimate = (&x - backend.export(&output)?)?;
         let keys: Vec<_> = walk.keys.iter().map(|key| key.at(step.time)).collect();
         let noise = backend.noise(&keys, (channels, height, width))?;
-        x = (((x * f64::from(step.keep))? + (estimate * f64::from(step.trust))?)? + (noise * f64::from(step.spread))?)?;
+        let terms = [(&estimate, step.trust), (walk.start, step.anchor), (&noise, step.spread)];
+        x = terms
+            .iter()
+            .try_fold((x * f64::from(step.keep))?, |sum, &(term, weight)| sum + term * f64::from(weight))?;
         on_step();
     }
     Ok(x)

@@ -203,7 +203,7 @@ impl Trial<'_> {
         };
         let step = |time: u32| {
             let embedding = (0..64).map(|index| ((index * time) % 7) as f32 * 0.1 - 0.3).collect();
-            WalkStep { time, embedding, keep: 0.6, trust: 0.1 * time as f32, spread: 1.0 / time as f32 }
+            WalkStep { time, embedding, keep: 0.6, trust: 0.1 * time as f32, anchor: -0.3, spread: 1.0 / time as f32 }
         };
         let keys = [Key::new(u64::MAX - 5, "a"), Key::new(u64::MAX - 5, "b")];
         let start = self.tensor("start", (2, 5, 7, 9), 1.0, 0.0)?;

@@ -21,6 +21,10 @@ fn m(t: u32) -> f64 {
     0.001 + 0.998 * f64::from(t) / f64::from(TIME_STEPS - 1)
 }
 
+fn variance(t: u32) -> f64 {
+    2.0 * m(t) * (1.0 - m(t))
+}
+
 /// The rule that takes the state from one time to an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -29,6 +33,8 @@ pub enum Sampler {
     Paper,
     /// The bridge's true posterior, which is good from about ten steps.
     Posterior,
+    /// The same bridge without noise, so the seed has no effect. It scores best with few steps.
+    Deterministic,
 }
 
 impl fmt::Display for Sampler {
@@ -80,14 +86,19 @@ impl Sampling {
         times
     }
 
-    /// The weights of `x_t`, the estimate of `x0` and fresh noise in `x_s`.
-    fn update(&self, t: u32, s: u32) -> [f64; 3] {
+    /// The weights of `x_t`, the estimate of `x0`, the condition and fresh noise in `x_s`.
+    fn update(&self, t: u32, s: u32) -> [f64; 4] {
         let keep = m(s) / m(t);
-        let shrink = match self.sampler {
-            Sampler::Paper => (1.0 - m(t)) / (1.0 - m(s)),
-            Sampler::Posterior => 1.0,
-        };
-        [keep, (1.0 - keep) * shrink, (2.0 * m(s) * (1.0 - keep)).sqrt()]
+        let spread = (2.0 * m(s) * (1.0 - keep)).sqrt();
+        match self.sampler {
+            Sampler::Paper => [keep, (1.0 - keep) * ((1.0 - m(t)) / (1.0 - m(s))), 0.0, spread],
+            Sampler::Posterior => [keep, 1.0 - keep, 0.0, spread],
+            // As DDIM (Song et al. 2021): what `x_t` has beyond the bridge's mean is scaled to the next variance.
+            Sampler::Deterministic => {
+                let keep = (variance(s) / variance(t)).sqrt();
+                [keep, 1.0 - m(s) - keep * (1.0 - m(t)), m(s) - keep * m(t), 0.0]
+            }
+        }
     }
 
     /// Walks from the conditions `y`, N x 5 x H x W, to the estimates of `x0`, which are returned on the CPU.
@@ -105,9 +116,9 @@ impl Sampling {
         let (engine, times) = (network.engine(), self.times());
         let step = |(index, &time): (usize, &u32)| {
             // The last estimate is the result, unclipped.
-            let weights = times.get(index + 1).map_or([0.0, 1.0, 0.0], |&next| self.update(time, next));
-            let [keep, trust, spread] = weights.map(|weight| weight as f32);
-            WalkStep { time, embedding: network.embed(time), keep, trust, spread }
+            let weights = times.get(index + 1).map_or([0.0, 1.0, 0.0, 0.0], |&next| self.update(time, next));
+            let [keep, trust, anchor, spread] = weights.map(|weight| weight as f32);
+            WalkStep { time, embedding: network.embed(time), keep, trust, anchor, spread }
         };
         let steps: Vec<_> = times.iter().enumerate().map(step).collect();
         let keys: Vec<_> = ids.iter().map(|id| Key::new(self.seed, id.as_ref())).collect();
@@ -132,13 +143,12 @@ impl Sampling {
 pub fn training_pair(engine: &Engine, x0: &Tensor, y: &Tensor, t: &[u32], keys: &[Key]) -> Result<(Tensor, Tensor)> {
     let (x0, y) = (engine.upload(x0)?, engine.upload(y)?);
     let (_, channels, height, width) = x0.dims4()?;
-    let each = |weight: fn(f64) -> f64| {
-        let weights: Vec<_> = t.iter().map(|&t| weight(m(t)) as f32).collect();
+    let each = |weight: fn(u32) -> f64| {
+        let weights: Vec<_> = t.iter().map(|&t| weight(t) as f32).collect();
         Tensor::from_vec(weights, (t.len(), 1, 1, 1), engine.device())
     };
-    let noise =
-        engine.noise(keys, (channels, height, width))?.broadcast_mul(&each(|m| (2.0 * m * (1.0 - m)).sqrt())?)?;
-    let target = ((y - &x0)?.broadcast_mul(&each(|m| m)?)? + noise)?;
+    let noise = engine.noise(keys, (channels, height, width))?.broadcast_mul(&each(|t| variance(t).sqrt())?)?;
+    let target = ((y - &x0)?.broadcast_mul(&each(m)?)? + noise)?;
     Ok(((x0 + &target)?, target))
 }
 
@@ -161,14 +171,15 @@ mod tests {
     }
 
     #[test]
-    fn the_posterior_keeps_the_bridges_mean_and_variance() {
-        let sampling = Sampling::new(None, 10, 0).unwrap();
-        let variance = |t| 2.0 * m(t) * (1.0 - m(t));
-        for (t, s) in [(999, 874), (500, 499), (124, 1)] {
-            let [keep, trust, spread] = sampling.update(t, s);
-            assert!((keep * m(t) - m(s)).abs() < 1e-12);
-            assert!((keep * (1.0 - m(t)) + trust - (1.0 - m(s))).abs() < 1e-12);
-            assert!((keep * keep * variance(t) + spread * spread - variance(s)).abs() < 1e-12);
+    fn the_samplers_for_few_steps_keep_the_bridges_mean_and_variance() {
+        for sampler in [Sampler::Posterior, Sampler::Deterministic] {
+            for (t, s) in [(999, 874), (500, 499), (124, 1)] {
+                let [keep, trust, anchor, spread] = Sampling::new(Some(sampler), 10, 0).unwrap().update(t, s);
+                assert!((keep * m(t) + anchor - m(s)).abs() < 1e-12);
+                assert!((keep * (1.0 - m(t)) + trust - (1.0 - m(s))).abs() < 1e-12);
+                assert!((keep * keep * variance(t) + spread * spread - variance(s)).abs() < 1e-12);
+                assert_eq!(spread == 0.0, sampler == Sampler::Deterministic);
+            }
         }
     }
 }

@@ -39,14 +39,14 @@ pub fn walk(cpu: &Cpu, walk: &Walk, on_step: &mut dyn FnMut()) -> Result<Tensor>
             let output = (walk.network)(&import(cpu, &[&state, walk.start])?, &Features::new(&embedding)?)?;
             let pictures = noise.par_chunks_exact_mut(channels * pixels).zip(walk.keys);
             pictures.for_each(|(noise, key)| key.at(step.time).fill_normal(noise));
-            let output = &*Floats::of(output.view())?;
+            let (output, start) = (&*Floats::of(output.view())?, &*Floats::of(walk.start)?);
             modify(&state, |state| {
                 let planes = state.par_chunks_exact_mut(pixels).zip(noise.par_chunks_exact(pixels));
                 planes.enumerate().for_each(|(plane, (state, noise))| {
                     let output =
                         output[plane / channels * channels * pixels + plane % channels..].iter().step_by(channels);
-                    for ((x, z), output) in state.iter_mut().zip(noise).zip(output) {
-                        *x = *x * step.keep + (*x - output) * step.trust + z * step.spread;
+                    for (((x, z), y), output) in state.iter_mut().zip(noise).zip(&start[plane * pixels..]).zip(output) {
+                        *x = *x * step.keep + (*x - output) * step.trust + y * step.anchor + z * step.spread;
                     }
                 });
             })

@@ -35,7 +35,10 @@ impl Cuda {
         );
         let (state, keys, begun) = (walk.start.copy()?, self.upload_keys(walk.keys)?, self.upload_words([0])?);
         let embeddings = walk.steps.iter().flat_map(|step| step.embedding.iter().map(|value| value.to_bits()));
-        let steps = walk.steps.iter().flat_map(|s| [s.time, s.keep.to_bits(), s.trust.to_bits(), s.spread.to_bits()]);
+        let steps = walk
+            .steps
+            .iter()
+            .flat_map(|s| [s.time, s.keep.to_bits(), s.trust.to_bits(), s.anchor.to_bits(), s.spread.to_bits()]);
         let (embeddings, steps) = (self.upload_words(embeddings)?, self.upload_words(steps)?);
         let graph = self.gpu.record(&|| {
             let embedding = self.features([1, 1, 1, length])?;
@@ -45,7 +48,7 @@ impl Cuda {
             ensure!(output.dims() == [pictures, height, width, channels], "the network gave {:?}", output.dims());
             launch!(self.gpu, "end_step", [(channels * height * width).div_ceil(1024), pictures, 1], [256, 1];
                 address(&begun)?, address(&steps)?, address(&keys)?, self.values(&output)?, channels as u32,
-                (height * width) as u32, address(&state)?)
+                (height * width) as u32, address(walk.start)?, address(&state)?)
         })?;
         // One step is always queued behind the running one, so the GPU never waits for the progress report.
         let mut running = None;

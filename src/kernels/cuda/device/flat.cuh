@@ -67,7 +67,7 @@ KERNEL noise(const Key *keys, size_t count, float *result) {
 
 struct WalkStep {
     Word time;
-    float keep, trust, spread;
+    float keep, trust, anchor, spread;
 };
 
 // Counts a step as begun, and fetches its embedding. One block.
@@ -78,9 +78,9 @@ KERNEL begin_step(Word *begun, const float *embeddings, int length, Value *embed
     if (threadIdx.x == 0) *begun = step + 1;
 }
 
-// `x = keep x + trust (x - output) + spread z`, on the grid of `noise`.
+// `x = keep x + trust (x - output) + anchor start + spread z`, on the grid of `noise`.
 KERNEL end_step(const Word *begun, const WalkStep *steps, const Key *keys, const Value *output, int channels, int pixels,
-                float *state) {
+                const float *start, float *state) {
     WalkStep step = steps[*begun - 1];
     Key key = keys[blockIdx.y];
     key.step = step.time;
@@ -91,7 +91,7 @@ KERNEL end_step(const Word *begun, const WalkStep *steps, const Key *keys, const
         int at = 4 * own_index() + i;
         if (at >= channels * pixels) return;
         float x = state[first + at], estimate = x - float(output[first + at % pixels * channels + at / pixels]);
-        state[first + at] = step.keep * x + step.trust * estimate + step.spread * z[i];
+        state[first + at] = step.keep * x + step.trust * estimate + step.anchor * start[first + at] + step.spread * z[i];
     }
 }
 
