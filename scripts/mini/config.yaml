@@ -1,4 +1,4 @@
-# The built-in model. train.sh sets the size, the batch, the steps and the learning rates of each stage.
+# A small model that can be built in. train.sh sets the size, the batch, the steps and the learning rates of each stage.
 training: {n_epochs: 100000, accumulate_grad_batches: 1, save_interval: 0, sample_interval: 0, validation_interval: 0}
 data:
   dataset_config: {image_size: 128, hint_type: scribble, include_full_hint: true, time_skew: 3}

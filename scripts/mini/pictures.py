@@ -1,4 +1,4 @@
-"""Seeded training pictures for the built-in model. `train.sh` shows the order of the steps.
+"""Seeded training pictures for a small model. `train.sh` shows the order of the steps.
 
     pictures.py clipart SOURCES OUT COUNT   recoloured crops in OUT/colour, and plain drawings of them in OUT/plain
     pictures.py sparse ROOT                 leaves some pictures of a prepared root the hints of their large regions only

@@ -1,4 +1,4 @@
-"""Cut the Open Clip Art pictures of sources.txt down to their content, small enough to carry to a GPU machine.
+"""Cut the Open Clip Art pictures of sources.txt down to their content, as small WebP files.
 
     python scripts/mini/shrink.py /usr/share/openclipart/png SOURCES
 """

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the built-in model, WORK/mini.safetensors. Repeating the command resumes it.
+# Makes a small model that can be built in, WORK/mini.safetensors. Repeating the command resumes it.
 #
 #   python scripts/mini/shrink.py /usr/share/openclipart/png SOURCES
 #   scripts/mini/train.sh SOURCES WORK [flags for `detfill train`]
