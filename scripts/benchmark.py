@@ -24,14 +24,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from peer import bridge, checkpoint, inputs
+from peer.unet import Shape, UNet, seeded_weights
+
 SCRIPTS = Path(__file__).resolve().parent
-sys.path.insert(0, str(SCRIPTS / "peer"))
-
-import bridge  # noqa: E402
-import checkpoint  # noqa: E402
-import inputs  # noqa: E402
-from unet import Shape, UNet, seeded_weights  # noqa: E402
-
 EXAMPLES = SCRIPTS.parent / "assets/examples"
 DETFILL = Path(os.environ.get("DETFILL", SCRIPTS.parent / "target/release/detfill")).resolve()
 # The peers get an allocator that keeps its pages, which is their best setting.
@@ -79,8 +75,8 @@ def per_step(args: tuple[object, ...], short: int, long: int, env: dict[str, str
 
 
 def peers(engines: tuple[str, ...], env: dict[str, str], *flags: object) -> dict[str, float]:
-    command = [sys.executable, str(SCRIPTS / "peer/bench.py"), *engines, "--runs=2", *map(str, flags)]
-    lines = subprocess.run(command, env=os.environ | KEEP_PAGES | env, check=True, text=True, stdout=subprocess.PIPE).stdout
+    command = [sys.executable, "-m", "peer.bench", *engines, "--runs=2", *map(str, flags)]
+    lines = subprocess.run(command, cwd=SCRIPTS, env=os.environ | KEEP_PAGES | env, check=True, text=True, stdout=subprocess.PIPE).stdout
     return {row["engine"]: row["min_s"] for row in map(json.loads, lines.splitlines())}
 
 

@@ -1,13 +1,12 @@
-"""Write a .pth file laid out as the released ones are: python checkpoint.py OUT.pth [CHANNELS]."""
+"""Write a .pth file laid out as the released ones are."""
 
-import sys
 from collections import OrderedDict
 from pathlib import Path
 
 import torch
 
-from bridge import M
-from unet import Shape, Weights, seeded_weights
+from .bridge import M
+from .unet import Weights
 
 ALEXNET = {"1.0": (64, 3, 11, 11), "2.3": (192, 64, 5, 5), "3.6": (384, 192, 3, 3), "4.8": (256, 384, 3, 3), "5.10": (256, 256, 3, 3)}
 BUFFERS = ("m_t", "m_tminus", "variance_t", "variance_tminus", "variance_t_tminus", "posterior_variance_t")
@@ -28,7 +27,3 @@ def write(path: Path, ema: Weights) -> None:
     model._metadata = OrderedDict({"": {"version": 1}})  # type: ignore[attr-defined]
     shadow = {f"denoise_fn.{k}": v for k, v in ema.items()} | {f"loss_fn_alex.lin{k}": v.clone() for k, v in heads.items()}
     torch.save({"step": 400000, "model": model, "epoch": 200, "ema": shadow}, path)
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]), seeded_weights(Shape(int(sys.argv[2]) if sys.argv[2:] else 96), 1))

@@ -1,0 +1,1 @@
+"""DetFill in PyTorch: what detfill is checked and timed against."""
