@@ -11,7 +11,7 @@ use super::{Contents, Format, Metadata, NumberFormat, Tensors};
 use crate::data::{Domain, Hint};
 use crate::fetch::{Fetcher, Release};
 use crate::files;
-use crate::model::Architecture;
+use crate::model::{Architecture, PAPER_SIZE};
 
 const FORMAT: Format = Format { kind: "model", version: 1 };
 static BUILT_IN: &[u8] = include_bytes!("../../checkpoints/mini.safetensors");
@@ -61,7 +61,7 @@ impl Description {
 
     fn of_release(release: &Release) -> Self {
         let (hint, domain) = (Hint::from_str(&release.hint, false), Domain::from_str(&release.domain, false));
-        Self { size: Some(256), hint: hint.ok(), domain: domain.ok() }
+        Self { size: Some(PAPER_SIZE), hint: hint.ok(), domain: domain.ok() }
     }
 }
 

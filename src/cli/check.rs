@@ -12,9 +12,7 @@ use serde::Serialize;
 use self::network::Subject;
 use super::console;
 
-/// The relative error allowed in one operator with f32, TF32 and 16-bit products.
-const BOUNDS: (f64, f64, f64) = (2e-5, 2e-3, 2e-2);
-/// How much more is allowed in a whole network, where some sixty operators follow each other.
+/// How much more than one operator's error is allowed in a whole network, where some sixty operators follow each other.
 const DEPTH: f64 = 5.0;
 
 /// Check a device's arithmetic against the slow, plain implementation, or time it
@@ -71,18 +69,13 @@ pub fn run(args: Args, global: &super::Global) -> Result<()> {
         return time(&engines, &subject, args.json);
     }
 
-    let bound = |precision| match precision {
-        Precision::Exact if device.is_cpu() => BOUNDS.0,
-        Precision::Exact => BOUNDS.1,
-        Precision::Fast => BOUNDS.2,
-    };
-    let mut engines: Vec<_> =
-        engines.into_iter().map(|(kind, engine)| (kind.to_string(), engine, bound(kind))).collect();
+    let mut engines: Vec<_> = engines.into_iter().map(|(kind, engine)| (kind.to_string(), engine)).collect();
     if device.is_cuda() && args.precision.is_none() {
-        engines.push(("metrics".into(), Engine::open_full_precision(global.device)?, BOUNDS.0));
+        engines.push(("metrics".into(), Engine::open_full_precision(global.device)?));
     }
     let (plain, mut findings) = (subject.differentiate(&Engine::plain(Device::Cpu))?, Vec::new());
-    for (precision, engine, bound) in engines {
+    for (precision, engine) in engines {
+        let bound = engine.error_bound();
         for (group, bound, agreements) in [
             ("operators", bound, engine.compare_with_twins(Scope::Forward)?),
             ("their gradients", bound, engine.compare_with_twins(Scope::Backward)?),

@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long, default_value = Model::BUILT_IN)]
     model: String,
     /// The seed of the noise
-    #[arg(long, value_name = "N", default_value_t = 1234)]
+    #[arg(long, value_name = "N", default_value_t = super::SEED)]
     seed: u64,
     /// Try this many seeds, counting up, and put each in its file's name
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1000))]

@@ -19,11 +19,10 @@ use image::{GrayImage, RgbImage};
 use serde_json::json;
 
 use super::eval::{METRICS, score};
-use super::{Global, console};
+use super::{Global, SEED, console};
 
 const PICTURES: usize = 2;
 const STEPS: usize = 10;
-const SEED: u64 = 1234;
 /// The folder and the name of the two colorizers.
 const COLORIZERS: [(&str, &str); 2] = [("pred", "built-in model"), ("oracle", "oracle (not a model)")];
 

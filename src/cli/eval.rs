@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, requires = "set_metrics", value_name = "N")]
     kid_subset: Option<usize>,
     /// The seed of KID's draws
-    #[arg(long, requires = "set_metrics", default_value_t = 1234)]
+    #[arg(long, requires = "set_metrics", default_value_t = super::SEED)]
     seed: u64,
     /// How the folders' files are matched
     #[arg(long, default_value = "sorted")]

@@ -23,6 +23,9 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use detfill::engine::DeviceChoice;
 
+/// The default of every `--seed`.
+const SEED: u64 = 1234;
+
 /// Colour line art with DetFill, make deterministic colour hints, and score colorizers with Hint-AUC.
 #[derive(Parser)]
 #[command(version, after_help = "Start with:\n  detfill sample --ratio 0.1")]

@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, default_value_t = 512)]
     size: u32,
     /// Decides the line art's blur and the split
-    #[arg(long, default_value_t = 1234)]
+    #[arg(long, default_value_t = super::SEED)]
     seed: u64,
     /// Write split lists with these shares, such as 90,5,5
     #[arg(long, value_name = "TRAIN,VALID,TEST")]

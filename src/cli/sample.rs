@@ -10,7 +10,7 @@ use detfill::checkpoint::Model;
 use detfill::data::Ratio;
 use detfill::engine::{DeviceChoice, Precision};
 use detfill::launch::{self, Devices, Rank};
-use detfill::model::{Architecture, Sampling};
+use detfill::model::Sampling;
 use detfill::run::{self, Colorizer, DetFill, Plan, Sampled, Shard};
 use indicatif::HumanDuration;
 
@@ -68,8 +68,7 @@ impl Job {
         let (sampling, model) = (options.sampling(config)?, options.load(config)?);
         let plan =
             Plan { shard: options.shard.unwrap_or(Shard::WHOLE), ..data.plan(config, model.description, ratios)? };
-        Architecture::of(&model.weights)
-            .and_then(|architecture| architecture.check_size(plan.size as usize, plan.size as usize))
+        (model.architecture.check_size(plan.size as usize, plan.size as usize))
             .with_context(|| format!("cannot use the model {}", model.name))?;
         plan.check()?;
         Ok((plan, Self { model, sampling, precision: options.precision, batch: options.batch(config) }))

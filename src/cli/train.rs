@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(long, value_name = "MODEL")]
     init: Option<String>,
     /// The seed of the first weights, the order, the hints and the noise
-    #[arg(long, default_value_t = 1234)]
+    #[arg(long, default_value_t = super::SEED)]
     seed: u64,
     /// The number format of the products; weights and sums stay 32-bit
     #[arg(long, default_value = "exact")]

@@ -39,7 +39,7 @@ use crate::data::picture::{read_rgb, read_rgba};
 use crate::data::resize::nearest_corner;
 use crate::data::{Hint, Inputs, to_picture};
 use crate::engine::{DeviceChoice, Engine, Precision};
-use crate::model::{Sampler, Sampling, UNet};
+use crate::model::{PAPER_SIZE, Sampler, Sampling, UNet};
 use lines::Lines;
 
 pub use output::{Format, is_result, save};
@@ -130,7 +130,7 @@ impl Painter {
     /// Puts `model` on a device.
     pub fn new(model: &Model, device: DeviceChoice, settings: Settings) -> Result<Self> {
         let sampler = Sampling::new(settings.sampler, settings.steps, 0)?.sampler();
-        let size = settings.size.unwrap_or(model.description.size.unwrap_or_default().max(256));
+        let size = settings.size.unwrap_or(model.description.size.unwrap_or_default().max(PAPER_SIZE));
         let hint = settings.hint.or(model.description.hint).unwrap_or_default();
         let engine = Engine::open(device, settings.precision)?;
         let network = (model.architecture.check_size(size as usize, size as usize))

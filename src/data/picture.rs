@@ -3,7 +3,7 @@
 //!
 //! The format is told from the content, never from the name.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
@@ -195,15 +195,15 @@ pub fn is_picture(path: &Path) -> bool {
 
 /// The pictures directly in a folder, in the order of their names.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    let mut paths = files::list(folder)?;
     paths.retain(|path| is_picture(path) && !path.is_dir());
-    paths.sort();
     Ok(paths)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn fixture(name: &str) -> PathBuf {

@@ -71,6 +71,11 @@ impl Engine {
         self.0.batch(floats)
     }
 
+    /// The relative error that each of [`Self::compare_with_twins`] may have.
+    pub fn error_bound(&self) -> f64 {
+        self.0.products().error_bound()
+    }
+
     /// The error of each operator against its plain twin, on small and awkward cases.
     pub fn compare_with_twins(&self, scope: Scope) -> Result<Vec<Agreement>> {
         twins::compare(&*self.0, scope)

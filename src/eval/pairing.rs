@@ -3,7 +3,6 @@
 //! A wrong pairing gives a plausible score, so names decide whenever they can, and position only when they say nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -55,10 +54,8 @@ pub(super) fn examples(paths: &[impl AsRef<Path>]) -> String {
 
 /// Everything in a folder that is not hidden, sorted.
 pub(super) fn visible(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    let mut paths = crate::files::list(folder)?;
     paths.retain(|path| !picture::is_hidden(path) && !["Thumbs.db", "desktop.ini"].contains(&&*file_name(path)));
-    paths.sort();
     Ok(paths)
 }
 

@@ -36,6 +36,11 @@ pub trait Backend: Send + Sync {
     /// A description for people, such as `CPU (AVX-512)`.
     fn name(&self) -> String;
 
+    /// The number format that its products really have.
+    fn products(&self) -> Products {
+        Products::Full
+    }
+
     /// How many pictures to process at once when one keeps `floats` activations alive.
     fn batch(&self, floats: usize) -> Result<Batch>;
 

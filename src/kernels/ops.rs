@@ -49,6 +49,17 @@ pub enum Products {
     Half,
 }
 
+impl Products {
+    /// The relative error that an operator may have against its plain twin.
+    pub fn error_bound(self) -> f64 {
+        match self {
+            Self::Full => 2e-5,
+            Self::Tf32 => 2e-3,
+            Self::Half => 2e-2,
+        }
+    }
+}
+
 /// How many pictures a back end takes at once.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {

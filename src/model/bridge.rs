@@ -7,14 +7,12 @@ use candle_core::{Device, Tensor};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::UNet;
+use super::{PAPER_STEPS, UNet};
 use crate::engine::{Engine, Pass, Walk, WalkStep};
 use crate::random::Key;
 
 /// Time runs from 0, the picture, to 999, the condition.
 pub const TIME_STEPS: u32 = 1000;
-/// The steps behind the paper's numbers.
-const PAPER_STEPS: usize = 200;
 
 /// How far along the bridge time `t` is: linear from 0.001 to 0.999.
 fn m(t: u32) -> f64 {

@@ -29,3 +29,7 @@ pub use unet::UNet;
 
 /// The channels at either end of the bridge.
 pub const STATE_CHANNELS: usize = 5;
+/// The side of the paper's pictures.
+pub(crate) const PAPER_SIZE: u32 = 256;
+/// The steps behind the paper's numbers.
+pub(crate) const PAPER_STEPS: usize = 200;

@@ -68,7 +68,7 @@ pub struct DetFill {
 
 impl DetFill {
     /// The steps behind the paper's numbers.
-    pub const PAPER_STEPS: usize = 200;
+    pub const PAPER_STEPS: usize = crate::model::PAPER_STEPS;
 
     /// Puts `model` on a device, for the pictures of `plan`. It takes `batch` of them at a time if the device has
     /// room, and by default as many as suit the device.

@@ -68,7 +68,7 @@ pub struct Plan {
 
 impl Plan {
     /// The working size of the paper.
-    pub const PAPER_SIZE: u32 = 256;
+    pub const PAPER_SIZE: u32 = crate::model::PAPER_SIZE;
     /// The largest working size.
     pub const MAX_SIZE: u32 = 2048;
 

@@ -1,7 +1,6 @@
 //! Where a run's pictures are.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -91,7 +90,7 @@ pub(super) fn cell_folders(folder: &Path) -> Result<Vec<(Cell, PathBuf)>> {
 
 /// The folders in `folder` whose names `parse` accepts.
 fn subfolders<T>(folder: &Path, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<(T, PathBuf)>> {
-    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
-    let named = entries.flatten().filter_map(|entry| Some((parse(entry.file_name().to_str()?)?, entry.path())));
+    let named = crate::files::list(folder)?.into_iter();
+    let named = named.filter_map(|path| Some((parse(path.file_name()?.to_str()?)?, path)));
     Ok(named.filter(|(_, path)| path.is_dir()).collect())
 }

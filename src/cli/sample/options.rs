@@ -14,8 +14,6 @@ use detfill::launch::Devices;
 use detfill::model::{Sampler, Sampling};
 use detfill::run::{DetFill, Plan, Shard};
 
-const DEFAULT_SEED: u64 = 1234;
-
 /// Which pictures, with which inputs.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Data")]
@@ -114,7 +112,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "N")]
     pub steps: Option<usize>,
     /// The seed of the noise
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_SEED)]
+    #[arg(long, value_name = "N", default_value_t = crate::cli::SEED)]
     seed: u64,
     /// The number format inside the network
     #[arg(long, value_enum, default_value_t)]

@@ -87,6 +87,10 @@ impl Backend for Cpu {
         format!("CPU ({})", self.isa)
     }
 
+    fn products(&self) -> Products {
+        if self.pairs { Products::Half } else { Products::Full }
+    }
+
     fn batch(&self, floats: usize) -> Result<Batch> {
         let most = (LARGE / floats.max(1)).max(1);
         Ok(Batch { preferred: (rayon::current_num_threads() * SMALL / floats.max(1)).clamp(1, most.min(64)), most })

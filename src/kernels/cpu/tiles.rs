@@ -73,6 +73,7 @@ pub static FOUR: Tile = tile!(toom_cook(&[0.0, FRAC_1_SQRT_2, -FRAC_1_SQRT_2, SQ
 /// F(4x4, 3x3) of a doubled picture, read from the small one: 25 products for 36.
 pub static DOUBLING: Tile = tile!(after_doubling(toom_cook(&[-1.0, 0.0, 1.0, 2.0, -2.0], 3)), step: 2);
 
+/// It has room for every index that [`unrolled`] names.
 #[derive(Clone, Copy)]
 struct Matrix {
     rows: usize,

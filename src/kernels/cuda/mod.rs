@@ -62,11 +62,7 @@ impl Cuda {
     }
 
     fn check(&self, scope: Scope) -> Result<()> {
-        let bound = match self.products {
-            Products::Full => 2e-5,
-            Products::Tf32 => 2e-3,
-            Products::Half => 2e-2,
-        };
+        let bound = self.products.error_bound();
         let agreements = twins::compare(self, scope).with_context(|| format!("cannot check the {}", self.name()))?;
         if let Some(twins::Agreement { what, error }) = agreements.iter().find(|agreement| agreement.error > bound) {
             bail!(
@@ -107,6 +103,10 @@ impl Backend for Cuda {
 
     fn name(&self) -> String {
         self.gpu.name()
+    }
+
+    fn products(&self) -> Products {
+        self.products
     }
 
     fn batch(&self, floats: usize) -> Result<Batch> {
