@@ -3,6 +3,7 @@
     pictures.py clipart SOURCES OUT COUNT   recoloured crops in OUT/colour, and plain drawings of them in OUT/plain
     pictures.py sparse ROOT                 leaves some pictures of a prepared root the hints of their large regions only
     pictures.py shapes ROOT SIZE COUNT      adds scenes of flat shapes, hinted by strokes such as a person makes
+    pictures.py join SMALL LARGE OUT        links the files of two roots into one
 """
 
 import functools
@@ -18,6 +19,7 @@ from PIL import Image, ImageDraw
 
 SIDE = 256
 MAP = 64
+SPECKS = 32
 WHITE = (255, 255, 255)
 Colour = tuple[int, ...]
 
@@ -91,7 +93,7 @@ def clipart(sources: Sequence[Path], out: Path, number: int) -> None:
 
 
 def sparse(root: Path, regions: Path) -> None:
-    """Training draws regions at random, but people, like the benchmark, hint the large ones first."""
+    """A picture has a hundred regions or more, but people hint only a few large ones."""
     name = regions.name.removesuffix("_region64.png")
     rng = default_rng([2, *name.encode()])
     if rng.random() < 0.3:
@@ -161,10 +163,22 @@ def shapes(root: Path, size: int, number: int) -> None:
     name = f"shapes{number:05}"
     save(lines.reduce(2), root / f"sketch/pysimp/{name}.png")
     save(lines.resize((size, size), Image.Resampling.NEAREST), root / f"sketch/XDoG/{name}.png")
-    save(small, root / f"hint_from_regions_256/{name}.image_region64.png")
+    # Most regions of a real map are specks. With some here too, the shapes nearly always keep their strokes.
+    regions = small.copy()
+    regions[0, :SPECKS] = 100 + np.arange(SPECKS)
+    save(regions, root / f"hint_from_regions_256/{name}.image_region64.png")
     save(mask * np.uint8(255), root / f"hint_from_regions_64_rev/{name}.image_scribble_mask64.png")
     save(palette[small] * mask[..., None], root / f"hint_from_regions_64_rev/{name}.image_scribble_col64.png")
     save(colour.reduce(2), root / f"segmentations/originals/{name}.image.png")
+
+
+def join(small: Path, large: Path, out: Path) -> None:
+    for root, prefix in ((small, ""), (large, "large")):
+        for file in root.rglob("*.png"):
+            link = (out / file.relative_to(root)).with_name(prefix + file.name)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.hardlink_to(file)
 
 
 def main() -> None:
@@ -177,6 +191,8 @@ def main() -> None:
             job, items = functools.partial(sparse, Path(root)), sorted(Path(root).glob("hint_from_regions_256/[0-9]*"))
         case ["shapes", root, size, count]:
             job, items = functools.partial(shapes, Path(root), int(size)), range(int(count))
+        case ["join", small, large, out]:
+            return join(Path(small), Path(large), Path(out))
         case _:
             sys.exit(__doc__)
     with Pool() as pool:

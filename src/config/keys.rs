@@ -36,12 +36,11 @@ const WITHOUT_EFFECT: &[&str] = &[
 ];
 
 /// Keys whose other values would change the mathematics, with the one value that is implemented.
-fn fixed() -> [(&'static str, Value); 24] {
+fn fixed() -> [(&'static str, Value); 23] {
     [
         ("runner", json!("BBDMRunner")),
         ("data.dataset_config.channels", json!(3)),
         ("model.model_type", json!("BBDM")),
-        ("model.BB.optimizer.optimizer", json!("Adam")),
         ("model.BB.optimizer.weight_decay", json!(0)),
         ("model.BB.params.mt_type", json!("linear")),
         ("model.BB.params.objective", json!("grad")),
@@ -87,6 +86,8 @@ impl Config {
             ("data.dataset_config.include_full_hint", any(&mut data.include_full_hint)),
             ("data.dataset_config.shuffle_colours", any(&mut data.shuffle_colours)),
             ("data.dataset_config.time_skew", within(&mut data.time_skew, 1.0..=16.0)),
+            ("data.dataset_config.largest_first", within(&mut data.largest_first, 0.0..=1.0)),
+            ("data.dataset_config.size_step", within(&mut data.size_step, 1.0..=4096.0)),
             ("data.train.batch_size", within(&mut data.train_batch, 1.0..=4096.0)),
             ("data.train.shuffle", any(&mut data.shuffle)),
             ("data.val.batch_size", within(&mut data.validation_batch, 1.0..=4096.0)),
@@ -98,6 +99,7 @@ impl Config {
             ("model.EMA.ema_decay", within(&mut ema.decay, 0.0..1.0)),
             ("model.EMA.update_ema_interval", within(&mut ema.interval, 1.0..=MANY)),
             ("model.EMA.start_ema_step", any(&mut ema.start)),
+            ("model.BB.optimizer.optimizer", any(&mut adam.kind)),
             ("model.BB.optimizer.lr", within(&mut adam.rate, 0.0..)),
             ("model.BB.optimizer.beta1", within(&mut adam.beta1, 0.0..1.0)),
             ("model.BB.optimizer.beta2", within(&mut adam.beta2, 0.0..1.0)),

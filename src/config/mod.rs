@@ -77,6 +77,10 @@ pub struct Data {
     pub shuffle_colours: bool,
     /// A sample's time step lies `1000 u^skew` from the condition's end, for a uniform `u`.
     pub time_skew: f64,
+    /// The share of training samples that keep the hints of their largest regions, as against random ones.
+    pub largest_first: f64,
+    /// If given, a picture is trained on at its own side, rounded down to a multiple of this, up to the working size.
+    pub size_step: Option<u32>,
     /// Whether each epoch has an order of its own.
     pub shuffle: bool,
     /// Pictures in one rank's micro-batch.
@@ -108,9 +112,20 @@ pub struct Training {
     pub validation_interval: f64,
 }
 
-/// Adam's settings.
+/// The rule that turns gradients into updates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Optimizer {
+    /// As in the paper.
+    Adam,
+    /// Muon in the hidden layers, and Adam in the first, the last, the norms and the biases.
+    Muon,
+}
+
+/// The optimiser's settings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adam {
+    /// Whether the hidden layers have another rule.
+    pub kind: Optimizer,
     /// The highest learning rate.
     pub rate: f64,
     /// The decay of the gradient's mean.
@@ -173,7 +188,7 @@ impl Default for Config {
             name: "detfill".into(),
             model_path: None,
             description: Description::default(),
-            sample_steps: 200,
+            sample_steps: crate::model::PAPER_STEPS,
             lpips_weight: 0.1,
             network: Network { channels: 96, multipliers: vec![1, 4, 8], blocks: 2, attention: Vec::new() },
             data: Data {
@@ -183,6 +198,8 @@ impl Default for Config {
                 include_full_hint: false,
                 shuffle_colours: false,
                 time_skew: 1.0,
+                largest_first: 0.0,
+                size_step: None,
                 shuffle: true,
                 train_batch: 1,
                 validation_batch: 1,
@@ -198,7 +215,7 @@ impl Default for Config {
                 preview_interval: 1.0,
                 validation_interval: 1000.0,
             },
-            adam: Adam { rate: 1e-4, beta1: 0.9, beta2: 0.999, epsilon: 5e-9, clip_norm: None },
+            adam: Adam { kind: Optimizer::Adam, rate: 1e-4, beta1: 0.9, beta2: 0.999, epsilon: 5e-9, clip_norm: None },
             schedule: Schedule {
                 decay: Decay::Plateau,
                 warm_up: 0,
@@ -267,6 +284,10 @@ impl Config {
                  middle only; remove that key"
             );
         }
+        ensure!(
+            self.data.size_step.is_none() || self.data.train_batch.max(self.data.validation_batch) == 1,
+            "`size_step` gives pictures different sizes, so `batch_size` must be 1; raise `accumulate_grad_batches`"
+        );
         let (floor, rate) = (self.schedule.floor, self.adam.rate);
         ensure!(self.schedule.decay == Decay::Plateau || floor <= rate, "`min_lr` ({floor}) is above `lr` ({rate})");
         Ok(())

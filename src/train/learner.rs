@@ -5,8 +5,9 @@ use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::loader::Batch;
+use super::muon;
 use super::schedule::Plateau;
-use crate::config::Config;
+use crate::config::{Config, Optimizer};
 use crate::engine::{AdamStep, Engine};
 use crate::eval::lpips;
 use crate::launch::Collective;
@@ -137,7 +138,7 @@ impl<'a> Learner<'a> {
         Ok((terms(&difference, Some(distance))?, (d_l1 + d_lpips)?))
     }
 
-    /// One Adam update with the mean gradient of the micro-batches of `ranks` ranks, whose mean loss was `loss`.
+    /// One update with the mean gradient of the micro-batches of `ranks` ranks, whose mean loss was `loss`.
     /// Returns the rate that it used.
     pub fn update(&mut self, loss: f64, ranks: usize, planned_updates: u64) -> Result<f64> {
         let (Config { adam, schedule, ema, .. }, engine) = (self.config, self.network.engine());
@@ -149,7 +150,7 @@ impl<'a> Learner<'a> {
             gradient_scale *= (most / (norm + 1e-6)).min(1.0);
         }
         let decay = if self.is_averaging(number) { ema.decay } else { 0.0 };
-        engine.adam(&AdamStep {
+        let step = AdamStep {
             weights,
             gradients: &self.gradients,
             mean,
@@ -160,7 +161,11 @@ impl<'a> Learner<'a> {
             betas: (adam.beta1, adam.beta2),
             epsilon: adam.epsilon,
             number,
-        })?;
+        };
+        match adam.kind {
+            Optimizer::Adam => engine.adam(&step)?,
+            Optimizer::Muon => muon::update(engine, self.network.architecture(), &step)?,
+        }
         self.state.counters.updates = number;
         self.state.counters.plateau.observe(schedule, loss);
         Ok(rate)

@@ -14,7 +14,9 @@ use candle_core::{DType, Device, Tensor};
 use image::{GrayImage, RgbImage};
 
 use crate::config::Data;
-use crate::data::{Hint, HintMaps, Item, Root, Source, Split};
+use crate::data::picture::read_rgb;
+use crate::data::resize::nearest_centre;
+use crate::data::{Hint, HintMaps, Item, Order, Ratio, Root, Source, Split};
 use crate::model::TIME_STEPS;
 use crate::random::Key;
 
@@ -50,7 +52,7 @@ fn time(u: f64, skew: f64) -> u32 {
     (TIME_STEPS - 1).saturating_sub(from_the_end)
 }
 
-/// A picture's files at the working size, each decoded when first needed.
+/// A picture's files at the size that it is trained on, each decoded when first needed.
 #[derive(Default)]
 struct Decoded {
     colour: OnceLock<RgbImage>,
@@ -125,19 +127,18 @@ impl Samples {
 
     /// `order` keeps the last epoch's shuffle between calls.
     fn batch(&self, positions: Range<u64>, order: &mut Option<(u64, Vec<usize>)>) -> Result<Batch> {
-        let (count, size, pictures) = (positions.clone().count(), self.size as usize, self.items.len() as u64);
-        let mut bytes = vec![0; PLANES * count * size * size];
-        let (mut times, mut noise) = (Vec::new(), Vec::new());
-        for (slot, position) in positions.enumerate() {
+        let pictures = self.items.len() as u64;
+        let (mut planes, mut times, mut noise) = (Vec::new(), Vec::new(), Vec::new());
+        for position in positions {
             let epoch = position / pictures;
             order.take_if(|(known, _)| *known != epoch);
             let index = order.get_or_insert_with(|| (epoch, self.order(epoch))).1[(position % pictures) as usize];
             let key = Key::new(self.seed, &format!("{} sample {position}", self.split));
-            self.draw(index, key, bytes.chunks_mut(size * size).skip(slot).step_by(count))?;
+            planes.push(self.draw(index, key)?);
             times.push(time(key.at(1).stream().uniform(), self.settings.time_skew));
             noise.push(key.at(2));
         }
-        Ok(Batch { planes: Tensor::from_vec(bytes, (PLANES, count, size, size), &Device::Cpu)?, times, noise })
+        Ok(Batch { planes: Tensor::stack(&planes, 1)?, times, noise })
     }
 
     fn order(&self, epoch: u64) -> Vec<usize> {
@@ -148,18 +149,23 @@ impl Samples {
         order
     }
 
-    /// Fills a sample's planes: a random source, the hints of a random set of regions, mirrored half of the time.
-    fn draw<'a>(&self, index: usize, key: Key, planes: impl Iterator<Item = &'a mut [u8]>) -> Result<()> {
-        let (Self { root, size, .. }, item, mut random) = (self, &self.items[index], key.stream());
+    /// A sample's planes: a random source, the hints of a random number of regions, mirrored half of the time.
+    fn draw(&self, index: usize, key: Key) -> Result<Tensor> {
+        let (Self { root, .. }, item, mut random) = (self, &self.items[index], key.stream());
         let uncached = Decoded::default();
         let decoded = self.cache.get(index).unwrap_or(&uncached);
         let source = self.sources[random.below(self.sources.len())];
-        let line_art = once(&decoded.line_art[source.index()], || root.line_art(item, source, *size))?;
-        let truth = once(&decoded.colour, || root.colour(item, *size))?;
-        let maps = once(&decoded.maps, || root.hint_maps(item, self.hint, *size))?;
+        let truth = once(&decoded.colour, || self.colour(item))?;
+        let size = truth.width();
+        let line_art = once(&decoded.line_art[source.index()], || root.line_art(item, source, size))?;
+        let maps = once(&decoded.maps, || root.hint_maps(item, self.hint, size))?;
 
         let mut regions: Vec<_> = (0..maps.regions.count()).collect();
         random.shuffle(&mut regions);
+        // The draw has a sequence of its own, so that the setting changes nothing else about a sample.
+        if key.at(3).stream().uniform() < self.settings.largest_first {
+            regions = maps.regions.select(Order::Area, item.id(), Ratio::ALL);
+        }
         regions.truncate(random.below(regions.len() + usize::from(self.settings.include_full_hint)));
         let (mask, hints) = maps.keep(&regions);
         let (mirrored, mut channels) = (random.uniform() < 0.5, [0, 1, 2]);
@@ -167,7 +173,9 @@ impl Samples {
             random.shuffle(&mut channels);
         }
 
-        for (number, plane) in planes.enumerate() {
+        let side = size as usize;
+        let mut bytes = vec![0; PLANES * side * side];
+        for (number, plane) in bytes.chunks_mut(side * side).enumerate() {
             match number {
                 0 => plane.copy_from_slice(line_art),
                 1 => plane.copy_from_slice(&mask),
@@ -177,10 +185,18 @@ impl Samples {
                 }
             }
             if mirrored {
-                plane.chunks_mut(*size as usize).for_each(<[u8]>::reverse);
+                plane.chunks_mut(side).for_each(<[u8]>::reverse);
             }
         }
-        Ok(())
+        Ok(Tensor::from_vec(bytes, (PLANES, side, side), &Device::Cpu)?)
+    }
+
+    /// A picture in colour, at the size that it is trained on.
+    fn colour(&self, item: &Item) -> Result<RgbImage> {
+        let picture = read_rgb(&self.root.colour_path(item))?;
+        let own = |step: u32| (picture.width().max(picture.height()) / step).max(1) * step;
+        let size = self.settings.size_step.map_or(self.size, own).min(self.size);
+        Ok(nearest_centre(&picture, size, size))
     }
 }
 
@@ -256,6 +272,32 @@ mod tests {
         for (part, whole) in [(mirrored, row.len()), (kept, most), (time, 1000 * row.len())] {
             assert!((0.4..0.6).contains(&(part as f64 / whole as f64)), "{part} of {whole}");
         }
+    }
+
+    #[test]
+    fn largest_first_keeps_the_hints_that_sampling_would() {
+        let as_in_sampling = |share| {
+            let samples = samples(|data| (data.largest_first, data.shuffle) = (share, false));
+            let is_by_area = |((sample, ..), item): &(&(Vec<u8>, u32, Key), &Item)| {
+                let maps = samples.root.hint_maps(item, Hint::Scribble, SIZE).unwrap();
+                let (mask, order) = (picture(sample, 1), maps.regions.select(Order::Area, "", Ratio::ALL));
+                let either_way = [image::imageops::flip_horizontal(&mask), mask];
+                (0..order.len()).any(|count| either_way.contains(&maps.keep(&order[..count]).0))
+            };
+            row(&samples, 100, 1).iter().zip(samples.items.iter().cycle()).filter(is_by_area).count()
+        };
+        let counts = [0.0, 0.5, 1.0].map(as_in_sampling);
+        assert!(counts[0] < 20 && (40..70).contains(&counts[1]) && counts[2] == 100, "{counts:?}");
+    }
+
+    #[test]
+    fn a_size_step_keeps_a_pictures_own_size_up_to_the_working_one() {
+        let side = |size_step, size| {
+            let samples = Samples { size, ..samples(|data| data.size_step = size_step) };
+            samples.batch(0..1, &mut None).unwrap().planes.dims()[3]
+        };
+        let cases = [(None, 256), (Some(64), 256), (Some(48), 256), (Some(160), 256), (Some(64), 80)];
+        assert_eq!(cases.map(|(step, size)| side(step, size)), [256, 128, 96, 160, 80]);
     }
 
     #[test]

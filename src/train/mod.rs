@@ -7,6 +7,7 @@ mod folder;
 mod learner;
 mod loader;
 mod log;
+mod muon;
 mod plan;
 mod preview;
 mod schedule;

@@ -12,7 +12,7 @@ use crate::data::{Item, Root, Split};
 use crate::fetch::Fetcher;
 use crate::files;
 use crate::launch::Rank;
-use crate::model::Architecture;
+use crate::model::{Architecture, PAPER_SIZE};
 
 /// Keys that do not decide the weights after a given update, or only through the length of the run.
 const FREE_ON_RESUMING: &[&str] = &[
@@ -86,9 +86,12 @@ impl Plan {
         config.network.blocks = architecture.blocks();
         let known = config.description.or(init.as_ref().map(|model| model.description).unwrap_or_default());
         let (size, hint, domain) =
-            (known.size.unwrap_or(256), known.hint.unwrap_or_default(), known.domain.unwrap_or_default());
+            (known.size.unwrap_or(PAPER_SIZE), known.hint.unwrap_or_default(), known.domain.unwrap_or_default());
         config.description = Description { size: Some(size), hint: Some(hint), domain: Some(domain) };
         architecture.check_size(size as usize, size as usize).context("cannot use `image_size`")?;
+        if let Some(step) = config.data.size_step {
+            architecture.check_size(step as usize, step as usize).context("cannot use `size_step`")?;
+        }
 
         if data.is_some() {
             (config.data.split_root, config.data.flat_root) = (data, None);

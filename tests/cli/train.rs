@@ -167,6 +167,23 @@ fn fine_tuning_starts_from_the_models_weights() {
 }
 
 #[test]
+fn the_built_in_recipe_repeats_to_the_bit_across_threads_and_a_stop() {
+    let scratch = Scratch::new();
+    let tune = "train --config mini --init mini --set data.dataset_config.image_size=32 \
+        --set training.accumulate_grad_batches=2 --set model.EMA.start_ema_step=0";
+    scratch.ok(&format!("{tune} --out whole --max-steps 8 --threads 3"));
+    for steps in [2, 8] {
+        scratch.ok(&format!("{tune} --out parts --max-steps {steps} --threads 1"));
+    }
+    scratch.ok(&format!("{tune} --out adam --max-steps 8 --set model.BB.optimizer.optimizer=Adam"));
+    assert!(
+        model(&scratch, "whole") == model(&scratch, "parts") && model(&scratch, "whole") != model(&scratch, "adam")
+    );
+    scratch.refused(&format!("{tune} --set data.train.batch_size=2"), "`batch_size` must be 1");
+    scratch.refused(&format!("{tune} --set data.dataset_config.size_step=40"), "`size_step`");
+}
+
+#[test]
 fn a_dry_run_prints_a_config_and_writes_nothing() {
     let scratch = Scratch::new();
     let printed = scratch.ok("train --config scribble_illust --devices 0,1,2 --dry-run");
