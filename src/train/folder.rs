@@ -12,7 +12,7 @@ use candle_core::Device;
 
 use super::learner::State;
 use crate::checkpoint::{self, Contents, Format, NumberFormat};
-use crate::config::Settings;
+use crate::config::{Config, Settings};
 
 const FORMAT: Format = Format { kind: "training state", version: 1 };
 const TENSORS: [&str; 4] = ["weights", "average", "mean", "mean_square"];
@@ -92,7 +92,9 @@ pub fn resume(out: &Path, recipe: &Settings, device: &Device, note: &mut dyn FnM
 fn restore(Contents { mut tensors, metadata }: Contents, recipe: &Settings, device: &Device) -> Result<State> {
     FORMAT.check(&metadata)?;
     let entry = |key: &str| metadata.get(key).with_context(|| format!("it lacks its {key}"));
-    let before: Settings = serde_json::from_str(entry("recipe")?)?;
+    // A run that began before a key existed behaved as that key's default does.
+    let mut before = Config::default().settings();
+    before.extend(serde_json::from_str::<Settings>(entry("recipe")?)?);
     for (key, now) in recipe {
         if let Some(then) = before.get(key).filter(|then| *then != now) {
             bail!(

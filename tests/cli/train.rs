@@ -3,7 +3,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use detfill::checkpoint::{self, Model};
-use detfill::config::Config;
+use detfill::config::{Config, Settings};
 use detfill::data::{Root, Split};
 
 use crate::common::{Scratch, repo};
@@ -141,6 +141,22 @@ fn other_settings_and_divergence_overwrite_nothing() {
 }
 
 #[test]
+fn a_checkpoint_without_a_key_resumes_under_that_keys_default_only() {
+    let (scratch, key) = (Scratch::new(), "model.BB.optimizer.optimizer");
+    notes(toy(&scratch, "--max-steps 4 --out whole"));
+    notes(toy(&scratch, "--max-steps 2 --out old"));
+    let path = checkpoints(&scratch, "old").pop().unwrap();
+    let mut state = checkpoint::read(&path, &[""]).unwrap();
+    let mut recipe: Settings = serde_json::from_str(&state.metadata["recipe"]).unwrap();
+    recipe.remove(key).unwrap();
+    state.metadata.insert("recipe".into(), serde_json::to_string(&recipe).unwrap());
+    checkpoint::write(&path, &state.tensors, &state.metadata, Default::default()).unwrap();
+    refused(toy(&scratch, &format!("--max-steps 4 --out old --set {key}=Muon")), r#"was "Adam""#);
+    notes(toy(&scratch, "--max-steps 4 --out old"));
+    assert!(model(&scratch, "whole") == model(&scratch, "old"));
+}
+
+#[test]
 fn missing_lpips_weights_are_an_error() {
     let scratch = Scratch::new();
     refused(
@@ -180,7 +196,7 @@ fn the_built_in_recipe_repeats_to_the_bit_across_threads_and_a_stop() {
         model(&scratch, "whole") == model(&scratch, "parts") && model(&scratch, "whole") != model(&scratch, "adam")
     );
     scratch.refused(&format!("{tune} --set data.train.batch_size=2"), "`batch_size` must be 1");
-    scratch.refused(&format!("{tune} --set data.dataset_config.size_step=40"), "`size_step`");
+    scratch.refused(&format!("{tune} --set data.dataset_config.size_step=36"), "`size_step`");
 }
 
 #[test]
