@@ -3,6 +3,8 @@
     pictures.py clipart SOURCES OUT COUNT   recoloured crops in OUT/colour, and plain drawings of them in OUT/plain
     pictures.py sparse ROOT                 leaves some pictures of a prepared root the hints of their large regions only
     pictures.py shapes ROOT SIZE COUNT      adds scenes of flat shapes, hinted by strokes such as a person makes
+    pictures.py few-shapes ROOT SIZE COUNT  the same, with a few large shapes in each
+    pictures.py warm-cool ROOT SIZE COUNT   a few large shapes in oranges and blues
     pictures.py join SMALL LARGE OUT        links the files of two roots into one
 """
 
@@ -33,6 +35,12 @@ def any_colour(rng: Generator) -> Colour:
     """Vivid, ordinary or pale."""
     rgb = [255 * rng.beta(0.5, 0.5, 3), rng.uniform(0, 255, 3), rng.uniform(150, 255, 3)][rng.choice(3, p=[0.35, 0.45, 0.2])]
     return tuple(int(value) for value in rgb)
+
+
+def warm_or_cool(rng: Generator) -> Colour:
+    """From orange to blue, the axis of colour that the network is last to carry far from a stroke."""
+    rgb = 128 + 220 * (rng.beta(0.4, 0.4) - 0.5) * np.array([1, 0, -1]) + rng.uniform(-60, 60, 3)
+    return tuple(int(value) for value in rgb.clip(0, 255))
 
 
 def grow(mask: np.ndarray, steps: int = 1) -> np.ndarray:
@@ -131,11 +139,12 @@ def stroke(rng: Generator, region: np.ndarray) -> np.ndarray:
     return np.asarray(layer) & room
 
 
-def shapes(root: Path, size: int, number: int) -> None:
+def shapes(root: Path, size: int, paint: Callable[[Generator], Colour], simple: float, number: int) -> None:
+    """One scene. A share `simple` of them have one to four shapes, all large."""
     rng, side = default_rng([3, size, number]), 2 * size
     labels, lines = Image.new("L", (side, side)), Image.new("L", (side, side), 255)
     brush, pen, width = ImageDraw.Draw(labels), ImageDraw.Draw(lines), int(rng.choice([2, 2, 3, 4, 4, 5, 7]))
-    count = rng.integers(1, 5) if rng.random() < 0.5 else rng.integers(5, 16)
+    count = rng.integers(1, 5) if rng.random() < simple else rng.integers(5, 16)
     reaches = sorted(rng.uniform(0.2 if count < 5 else 0.04, 0.5, count), reverse=True)
     for label, reach in enumerate(reaches, 1):
         corners = outline(rng, side, reach)
@@ -150,7 +159,7 @@ def shapes(root: Path, size: int, number: int) -> None:
         pen.ellipse((x - 3, y - 3, x + 3, y + 3), 255)
 
     white_ground = rng.random() < 0.7
-    palette = np.array([WHITE if white_ground else any_colour(rng), *(any_colour(rng) for _ in reaches)], np.uint8)
+    palette = np.array([WHITE if white_ground else paint(rng), *(paint(rng) for _ in reaches)], np.uint8)
     colour = Image.fromarray(palette[np.asarray(labels)])
     if rng.random() < 0.6:
         colour = Image.composite(colour, Image.new("RGB", colour.size), lines)
@@ -189,8 +198,9 @@ def main() -> None:
             job, items = functools.partial(clipart, sorted(Path(sources).glob("*.webp")), Path(out)), range(int(count))
         case ["sparse", root]:
             job, items = functools.partial(sparse, Path(root)), sorted(Path(root).glob("hint_from_regions_256/[0-9]*"))
-        case ["shapes", root, size, count]:
-            job, items = functools.partial(shapes, Path(root), int(size)), range(int(count))
+        case ["shapes" | "few-shapes" | "warm-cool" as kind, root, size, count]:
+            paint, simple = warm_or_cool if kind == "warm-cool" else any_colour, 0.5 if kind == "shapes" else 1
+            job, items = functools.partial(shapes, Path(root), int(size), paint, simple), range(int(count))
         case ["join", small, large, out]:
             return join(Path(small), Path(large), Path(out))
         case _:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the built-in model, WORK/mini.safetensors, in about 90 minutes on two cores. Repeating the command resumes it.
+# Trains a small model, WORK/mini.safetensors, in about two hours on two cores. Repeating the command resumes it.
 #
 #   python scripts/mini/shrink.py /usr/share/openclipart/png SOURCES
 #   scripts/mini/train.sh SOURCES WORK [flags for `detfill train`]
@@ -10,34 +10,57 @@ here=$(dirname "$0") sources=${1:?the folder that shrink.py wrote} work=${2:?a f
 detfill=${DETFILL:-detfill} python=${PYTHON:-python3} flags=("${@:3}")
 export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
-# A root of one size, with so many clip-art pictures and so many scenes of shapes.
+pictures() { "$python" "$here/pictures.py" "$@"; }
+
+# A root: its name, its size, its number of clip-art pictures, and the kind and number of its scenes.
 root() {
-  local root=$work/root$1 made=$work/pictures$1
-  [ -e "$root/finished" ] && return
-  "$python" "$here/pictures.py" clipart "$sources" "$made" "$2"
-  "$detfill" prepare "$made/colour" "$root" --size "$1" --line-art "pysimp=$made/plain"
-  "$python" "$here/pictures.py" sparse "$root"
-  "$python" "$here/pictures.py" shapes "$root" "$1" "$3"
-  touch "$root/finished"
+  local root=$work/$1 made=$work/$1-pictures
+  pictures clipart "$sources" "$made" "$3"
+  "$detfill" prepare "$made/colour" "$root" --size "$2" --line-art "pysimp=$made/plain"
+  pictures sparse "$root"
+  pictures "$4" "$root" "$2" "$5"
 }
 
-# One run of configs/mini.yaml: its seed, its root, and the keys that it changes.
+if [ ! -e "$work/prepared" ]; then
+  root small 128 8000 shapes 3000
+  root large 256 1600 shapes 1400
+  root large-shapes 256 800 shapes 2400
+  root large-few 256 400 few-shapes 2200
+  pictures join "$work/small" "$work/large" "$work/both"
+  pictures join "$work/small" "$work/large" "$work/more-shapes"
+  pictures shapes "$work/more-shapes" 128 7000
+  pictures warm-cool "$work/warm-cool" 64 4000
+  pictures shapes "$work/tiny-shapes" 64 5000
+  pictures join "$work/small" "$work/large-shapes" "$work/both-shapes"
+  pictures join "$work/small" "$work/large-few" "$work/both-few"
+  touch "$work/prepared"
+fi
+
+# One run of configs/mini.yaml, from the model of the one before: its number, its root, its steps, the keys that it changes.
 stage() {
-  local changes=("${@:3}")
-  "$detfill" train --config mini --seed "$1" --data "$work/$2" --out "$work/stage$1" "${changes[@]/#/--set=}" "${flags[@]}"
+  local changes=("${@:4}")
+  [ "$1" = 1 ] || changes+=("model.model_load_path=$work/stage$(($1 - 1))/model.safetensors")
+  "$detfill" train --config mini --seed "$1" --data "$work/$2" --out "$work/stage$1" --max-steps "$3" \
+    --set "training.n_steps=$3" "${changes[@]/#/--set=}" "${flags[@]}"
 }
-
-root 128 8000 3000
-root 256 1600 1400
-"$python" "$here/pictures.py" join "$work/root128" "$work/root256" "$work/both"
+rate=model.BB.optimizer.lr floor=model.BB.lr_scheduler.min_lr skew=data.dataset_config.time_skew
+at64=(training.accumulate_grad_batches=1 data.dataset_config.{image_size=64,size_step=null})
 
 # The basics are cheapest to learn at 64 px.
-stage 1 root128 training.n_steps=11000 training.accumulate_grad_batches=1 data.train.batch_size=6 \
-  data.dataset_config.{image_size=64,size_step=null} model.BB.optimizer.{optimizer=Adam,lr=1.5e-3} \
-  model.BB.lr_scheduler.{warmup_steps=200,min_lr=8e-4}
+stage 1 small 11000 "${at64[@]}" data.train.batch_size=6 model.BB.optimizer.optimizer=Adam \
+  model.BB.lr_scheduler.warmup_steps=200 $rate=1.5e-3 $floor=8e-4
 
-# A network this narrow ties its norms to the size that it sees, so every update has both sizes.
-stage 2 both training.n_steps=42000 model.model_load_path="$work/stage1/model.safetensors" \
-  model.BB.optimizer.lr=3e-3 model.BB.lr_scheduler.min_lr=3e-5
+# A network this narrow ties its norms to the size that it sees, so these stages and the last two mix 128 and 256 px.
+stage 2 both 12024 training.n_steps=42000 $rate=3e-3 $floor=3e-5
+stage 3 more-shapes 6344 $skew=6 $rate=2e-3 $floor=2e-3
 
-"$detfill" convert "$work/stage2/model.safetensors" "$work/mini.safetensors" --dtype f16 --size 128 --force
+# So far only lightness and green against magenta travel far from a stroke. Scenes that differ in little but orange
+# against blue teach the third axis, and scenes of all colours then restore the other two.
+stage 4 warm-cool 549 "${at64[@]}" data.train.batch_size=8 $skew=12 $rate=3e-3 $floor=3e-3 model.EMA.use_ema=false
+stage 5 tiny-shapes 1273 "${at64[@]}" data.train.batch_size=8 $skew=12 $rate=3e-3 $floor=3e-3 \
+  model.EMA.{start_ema_step=0,ema_decay=0.95}
+
+stage 6 both-shapes 11240 training.n_steps=16000 $skew=4 $rate=2e-3 $floor=3e-5 model.EMA.ema_decay=0.97
+stage 7 both-few 9000 $skew=4 $rate=8e-4 $floor=2e-5 model.EMA.ema_decay=0.97
+
+"$detfill" convert "$work/stage7/model.safetensors" "$work/mini.safetensors" --dtype f16 --size 128 --force
