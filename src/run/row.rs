@@ -73,7 +73,8 @@ impl Row {
 
         let mut departures = Vec::new();
         if counts.iter().any(|&count| count != PAPER_PICTURES) {
-            departures.push(format!("{} pictures, where the test split has {PAPER_PICTURES}", listed(&counts, " or ")));
+            let (found, plural) = (listed(&counts, " or "), if counts.iter().eq(&[1]) { "" } else { "s" });
+            departures.push(format!("{found} picture{plural}, where the test split has {PAPER_PICTURES}"));
         }
         if areas.len() < Source::ALL.len() {
             departures.push(format!("line art from {} only", listed(areas.keys(), " and ")));
