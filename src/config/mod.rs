@@ -77,6 +77,8 @@ pub struct Data {
     pub shuffle_colours: bool,
     /// A sample's time step lies `1000 u^skew` from the condition's end, for a uniform `u`.
     pub time_skew: f64,
+    /// The share of samples whose time step is counted from the picture's end instead.
+    pub time_mirror: f64,
     /// The share of training samples that keep the hints of their largest regions, as against random ones.
     pub largest_first: f64,
     /// If given, a picture is trained on at its own side, rounded down to a multiple of this, up to the working size.
@@ -102,6 +104,8 @@ pub struct Training {
     pub steps: u64,
     /// Micro-batches whose gradients are averaged for one update.
     pub accumulate: u64,
+    /// Above 0, `x_t` is often built on the network's own estimate of the picture, from up to this many passes.
+    pub rollout: u32,
     /// Between checkpoints.
     pub save_interval: f64,
     /// The longest time between checkpoints; 0 for no limit.
@@ -198,6 +202,7 @@ impl Default for Config {
                 include_full_hint: false,
                 shuffle_colours: false,
                 time_skew: 1.0,
+                time_mirror: 0.0,
                 largest_first: 0.0,
                 size_step: None,
                 shuffle: true,
@@ -210,6 +215,7 @@ impl Default for Config {
                 epochs: 200,
                 steps: 400_000,
                 accumulate: 2,
+                rollout: 0,
                 save_interval: 10.0,
                 save_minutes: 30.0,
                 preview_interval: 1.0,

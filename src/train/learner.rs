@@ -5,8 +5,8 @@ use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::loader::Batch;
-use super::muon;
 use super::schedule::Plateau;
+use super::{muon, rollout};
 use crate::config::{Config, Optimizer};
 use crate::engine::{AdamStep, Engine};
 use crate::eval::lpips;
@@ -93,7 +93,7 @@ impl<'a> Learner<'a> {
     ///
     /// Given a `collective`, it also sums the gradients over the ranks, each bucket as soon as it is finished.
     pub fn accumulate(&self, batch: &Batch, mut collective: Option<&mut (dyn Collective + '_)>) -> Result<Tensor> {
-        let (x_t, y, target) = self.pair(batch)?;
+        let (x_t, y, target) = self.pair(&self.network, batch)?;
         let (output, pass) = self.network.forward_recorded(&x_t, &y, &batch.times)?;
         let (terms, d_output) = self.loss(&output, &target)?;
         let mut unsent = self.gradients.elem_count();
@@ -114,17 +114,20 @@ impl<'a> Learner<'a> {
 
     /// The L1 and LPIPS terms of the delivered network on a batch.
     pub fn evaluate(&self, batch: &Batch) -> Result<Tensor> {
-        let (x_t, y, target) = self.pair(batch)?;
+        let (x_t, y, target) = self.pair(self.delivered(), batch)?;
         let output = self.delivered().forward(&x_t, &y, &batch.times)?;
         let distance = self.lpips.as_ref().map(|lpips| lpips.value(&colour(&output)?, &colour(&target)?));
         terms(&(&output - &target)?, distance.transpose()?)
     }
 
     /// The network's two inputs, and what it should make of them.
-    fn pair(&self, batch: &Batch) -> Result<(Tensor, Tensor, Tensor)> {
-        let engine = self.network.engine();
+    fn pair(&self, network: &UNet, batch: &Batch) -> Result<(Tensor, Tensor, Tensor)> {
+        let engine = network.engine();
         let (x0, y) = batch.ends(engine.device())?;
-        let (x_t, target) = training_pair(engine, &x0, &y, &batch.times, &batch.noise)?;
+        let (x_t, target) = match self.config.training.rollout {
+            0 => training_pair(engine, &x0, &y, &batch.times, &batch.noise)?,
+            passes => rollout::pair(network, &x0, &y, &batch.times, &batch.noise, passes)?,
+        };
         Ok((x_t, y, target))
     }
 

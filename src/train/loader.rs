@@ -135,7 +135,9 @@ impl Samples {
             let index = order.get_or_insert_with(|| (epoch, self.order(epoch))).1[(position % pictures) as usize];
             let key = Key::new(self.seed, &format!("{} sample {position}", self.split));
             planes.push(self.draw(index, key)?);
-            times.push(time(key.at(1).stream().uniform(), self.settings.time_skew));
+            let mut random = key.at(1).stream();
+            let t = time(random.uniform(), self.settings.time_skew);
+            times.push(if random.uniform() < self.settings.time_mirror { TIME_STEPS - 1 - t } else { t });
             noise.push(key.at(2));
         }
         Ok(Batch { planes: Tensor::stack(&planes, 1)?, times, noise })
@@ -304,6 +306,14 @@ mod tests {
     fn skewed_times_gather_at_the_conditions_end() {
         assert_eq!([0.0, 0.2505, 0.9999].map(|u| time(u, 1.0)), [0, 250, 999]);
         assert_eq!([0.0, 0.499, 0.91].map(|u| time(u, 3.0)), [0, 874, 999]);
+    }
+
+    #[test]
+    fn a_share_of_the_times_is_mirrored_to_the_pictures_end() {
+        let [plain, mixed] = [0.0, 0.3].map(|share| row(&samples(|data| data.time_mirror = share), 100, 1));
+        let count = |map: fn(u32) -> u32| plain.iter().zip(&mixed).filter(|(a, b)| map(a.1) == b.1).count();
+        let mirrored = count(|t| 999 - t);
+        assert!((20..40).contains(&mirrored) && mirrored + count(|t| t) == 100, "{mirrored}");
     }
 
     #[test]

@@ -10,6 +10,7 @@ mod log;
 mod muon;
 mod plan;
 mod preview;
+mod rollout;
 mod schedule;
 mod tensorboard;
 #[cfg(test)]
