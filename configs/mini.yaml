@@ -1,4 +1,4 @@
-# A small network, and a recipe for short runs. With `--init mini` it tunes the built-in model to your pictures.
+# The built-in model's network, and a recipe for short runs from scratch. scripts/mini/train.sh varies it by stage.
 training: {n_steps: 2000, n_epochs: 100000, accumulate_grad_batches: 8, save_interval: 0, save_minutes: 5, sample_interval: 1000}
 data:
   dataset_config: {image_size: 256, size_step: 128, hint_type: scribble, include_full_hint: true, time_skew: 3, largest_first: 0.8}

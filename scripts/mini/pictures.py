@@ -1,10 +1,12 @@
 """Seeded training pictures for a small model. `train.sh` shows the order of the steps.
 
     pictures.py clipart SOURCES OUT COUNT   recoloured crops in OUT/colour, and plain drawings of them in OUT/plain
+    pictures.py pages SOURCES OUT COUNT     the same, but each is one picture somewhere on a white page
     pictures.py sparse ROOT                 leaves some pictures of a prepared root the hints of their large regions only
     pictures.py shapes ROOT SIZE COUNT      adds scenes of flat shapes, hinted by strokes such as a person makes
     pictures.py few-shapes ROOT SIZE COUNT  the same, with a few large shapes in each
     pictures.py warm-cool ROOT SIZE COUNT   a few large shapes in oranges and blues
+    pictures.py apart ROOT SIZE COUNT       a few large shapes side by side, in strong colours
     pictures.py join SMALL LARGE OUT        links the files of two roots into one
 """
 
@@ -22,6 +24,7 @@ from PIL import Image, ImageDraw
 SIDE = 256
 MAP = 64
 SPECKS = 32
+FIRST_PAGE = 20000
 WHITE = (255, 255, 255)
 Colour = tuple[int, ...]
 
@@ -41,6 +44,11 @@ def warm_or_cool(rng: Generator) -> Colour:
     """From orange to blue, the axis of colour that the network is last to carry far from a stroke."""
     rgb = 128 + 220 * (rng.beta(0.4, 0.4) - 0.5) * np.array([1, 0, -1]) + rng.uniform(-60, 60, 3)
     return tuple(int(value) for value in rgb.clip(0, 255))
+
+
+def strong_colour(rng: Generator) -> Colour:
+    """Neighbours far apart in colour, which the network tends to push further apart."""
+    return warm_or_cool(rng) if rng.random() < 0.4 else tuple(int(value) for value in 255 * rng.beta(0.7, 0.7, 3))
 
 
 def grow(mask: np.ndarray, steps: int = 1) -> np.ndarray:
@@ -95,21 +103,38 @@ def clipart(sources: Sequence[Path], out: Path, number: int) -> None:
         layer = cut_out(rng, sources, side)
         x, y = rng.integers(0, SIDE - side + 1, 2)
         picture.paste(layer, (int(x), int(y)), layer)
+    finish(rng, picture, out, number)
+
+
+def page(sources: Sequence[Path], out: Path, number: int) -> None:
+    rng = default_rng([4, number])
+    sides = rng.integers(100, SIDE, 2)
+    layer = cut_out(rng, sources, SIDE).resize((int(sides[0]), int(sides[1])), Image.Resampling.BICUBIC)
+    x, y = rng.integers(0, SIDE - sides + 1)
+    picture = Image.new("RGB", (SIDE, SIDE), WHITE)
+    picture.paste(layer, (int(x), int(y)), layer)
+    finish(rng, picture, out, number)
+
+
+def finish(rng: Generator, picture: Image.Image, out: Path, number: int) -> None:
     picture = recolour(rng, picture)
     save(picture, out / f"colour/{number:05}.png")
     save(plain_drawing(rng, picture), out / f"plain/{number:05}.png")
 
 
 def sparse(root: Path, regions: Path) -> None:
-    """A picture has a hundred regions or more, but people hint only a few large ones."""
+    """A picture has a hundred regions or more, but people hint only a few large ones, and seldom a page's paper."""
     name = regions.name.removesuffix("_region64.png")
     rng = default_rng([2, *name.encode()])
+    mask = root / f"hint_from_regions_64_rev/{name}_scribble_mask64.png"
     if rng.random() < 0.3:
         labels = np.asarray(Image.open(regions), np.int64) @ [1, 256, 65536]
         found, areas = np.unique(labels, return_counts=True)
         largest = found[np.argsort(-areas, kind="stable")[: 3 + int(len(found) * 0.5 * rng.random() ** 2)]]
-        mask = root / f"hint_from_regions_64_rev/{name}_scribble_mask64.png"
         save(np.asarray(Image.open(mask)) * np.isin(labels, largest), mask)
+    if int(name.removesuffix(".image")) >= FIRST_PAGE and rng.random() < 0.4:
+        colours = np.asarray(Image.open(root / f"hint_from_regions_64_rev/{name}_scribble_col64.png"))
+        save(np.asarray(Image.open(mask)) * (colours.min(2) < 248), mask)
 
 
 def outline(rng: Generator, side: int, reach: float) -> list[tuple[float, float]]:
@@ -126,6 +151,18 @@ def outline(rng: Generator, side: int, reach: float) -> list[tuple[float, float]
     return [(point.real, point.imag) for point in side * (points * turn * reach + complex(*rng.uniform(0.12, 0.88, 2)))]
 
 
+def places(rng: Generator, side: int, count: int) -> list[np.ndarray]:
+    """The low and high corners of boxes that do not overlap, made by cutting the largest in two."""
+    boxes = [np.array([[0.0, 0.0], [side, side]])]
+    while len(boxes) < count:
+        boxes.sort(key=lambda box: float(np.ptp(box, axis=0).prod()))
+        first, second = boxes[-1], boxes[-1].copy()
+        axis = np.argmax(np.ptp(first, axis=0) + rng.random(2))
+        first[1, axis] = second[0, axis] = np.interp(rng.uniform(0.35, 0.65), [0, 1], first[:, axis])
+        boxes.append(second)
+    return [box + np.ptp(box, axis=0) * rng.uniform(0, 0.2, (2, 2)) * [[1], [-1]] for box in boxes]
+
+
 def stroke(rng: Generator, region: np.ndarray) -> np.ndarray:
     """A dot, a line or a zigzag, inside the region and mostly clear of its outline."""
     inner = ~grow(~region, int(rng.integers(1, 5)))
@@ -139,15 +176,19 @@ def stroke(rng: Generator, region: np.ndarray) -> np.ndarray:
     return np.asarray(layer) & room
 
 
-def shapes(root: Path, size: int, paint: Callable[[Generator], Colour], simple: float, number: int) -> None:
-    """One scene. A share `simple` of them have one to four shapes, all large."""
+def shapes(root: Path, size: int, paint: Callable[[Generator], Colour], simple: float, apart: bool, number: int) -> None:
+    """One scene. A share `simple` of them have one to four shapes, all large. They overlap unless `apart`."""
     rng, side = default_rng([3, size, number]), 2 * size
     labels, lines = Image.new("L", (side, side)), Image.new("L", (side, side), 255)
     brush, pen, width = ImageDraw.Draw(labels), ImageDraw.Draw(lines), int(rng.choice([2, 2, 3, 4, 4, 5, 7]))
     count = rng.integers(1, 5) if rng.random() < simple else rng.integers(5, 16)
     reaches = sorted(rng.uniform(0.2 if count < 5 else 0.04, 0.5, count), reverse=True)
+    boxes = places(rng, side, int(count)) if apart else []
     for label, reach in enumerate(reaches, 1):
         corners = outline(rng, side, reach)
+        if apart:
+            low, high = boxes[label - 1]
+            corners = [(x, y) for x, y in low + (high - low) * (corners - np.min(corners, 0)) / np.ptp(corners, 0)]
         brush.polygon(corners, label)
         pen.polygon(corners, 255)
         pen.line(corners + corners[:2], 0, width, "curve" if len(corners) < 12 else None)
@@ -196,11 +237,15 @@ def main() -> None:
     match sys.argv[1:]:
         case ["clipart", sources, out, count]:
             job, items = functools.partial(clipart, sorted(Path(sources).glob("*.webp")), Path(out)), range(int(count))
+        case ["pages", sources, out, count]:
+            job = functools.partial(page, sorted(Path(sources).glob("*.webp")), Path(out))
+            items = range(FIRST_PAGE, FIRST_PAGE + int(count))
         case ["sparse", root]:
             job, items = functools.partial(sparse, Path(root)), sorted(Path(root).glob("hint_from_regions_256/[0-9]*"))
-        case ["shapes" | "few-shapes" | "warm-cool" as kind, root, size, count]:
-            paint, simple = warm_or_cool if kind == "warm-cool" else any_colour, 0.5 if kind == "shapes" else 1
-            job, items = functools.partial(shapes, Path(root), int(size), paint, simple), range(int(count))
+        case ["shapes" | "few-shapes" | "warm-cool" | "apart" as kind, root, size, count]:
+            paint = {"warm-cool": warm_or_cool, "apart": strong_colour}.get(kind, any_colour)
+            job = functools.partial(shapes, Path(root), int(size), paint, 0.5 if kind == "shapes" else 1, kind == "apart")
+            items = range(int(count))
         case ["join", small, large, out]:
             return join(Path(small), Path(large), Path(out))
         case _:
