@@ -52,7 +52,7 @@ pub struct Args {
     /// The number format inside the network
     #[arg(long, value_enum, default_value_t = Settings::default().precision)]
     precision: Precision,
-    /// The side of the square that the model works on [default: the model's, and at least 256]
+    /// The side of the square that the model works on [default: the model's, else 256]
     #[arg(long)]
     size: Option<u32>,
     /// The kind of hint that the model was trained on [default: the model's, else scribble]

@@ -97,7 +97,7 @@ pub enum Enlarge {
 /// How drawings are coloured. The defaults are the quick ones.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// The side of the square that the model works on; by default the model's own, and at least 256.
+    /// The side of the square that the model works on; by default the model's own, else 256.
     pub size: Option<u32>,
     /// The kind of hint that the model was trained on; by default what its file says, else scribbles.
     pub hint: Option<Hint>,
@@ -130,7 +130,7 @@ impl Painter {
     /// Puts `model` on a device.
     pub fn new(model: &Model, device: DeviceChoice, settings: Settings) -> Result<Self> {
         let sampler = Sampling::new(settings.sampler, settings.steps, 0)?.sampler();
-        let size = settings.size.unwrap_or(model.description.size.unwrap_or_default().max(PAPER_SIZE));
+        let size = settings.size.or(model.description.size).unwrap_or(PAPER_SIZE);
         let hint = settings.hint.or(model.description.hint).unwrap_or_default();
         let engine = Engine::open(device, settings.precision)?;
         let network = (model.architecture.check_size(size as usize, size as usize))

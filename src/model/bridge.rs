@@ -31,7 +31,7 @@ pub enum Sampler {
     Paper,
     /// The bridge's true posterior, which is good from about ten steps.
     Posterior,
-    /// The same bridge without noise, so the seed has no effect. It scores best with few steps.
+    /// The same bridge without noise, so the seed has no effect. With few steps it has the best SSIM and LPIPS.
     Deterministic,
 }
 

@@ -70,6 +70,12 @@ pub fn save(out: &Path, state: &State, recipe: &Settings, previous: u64) -> Resu
     saved(out).range(..previous).try_for_each(remove)
 }
 
+/// The settings that the newest sound checkpoint was made under.
+pub fn recipe(out: &Path) -> Option<Settings> {
+    let newest = saved(out).into_values().rev().find_map(|path| checkpoint::read(&path, &[""]).ok())?;
+    serde_json::from_str(newest.metadata.get("recipe")?).ok()
+}
+
 /// The newest sound checkpoint, on `device`, if the folder has any. Each damaged one is passed over with a `note`.
 pub fn resume(out: &Path, recipe: &Settings, device: &Device, note: &mut dyn FnMut(String)) -> Result<Option<State>> {
     let mut newest_first = saved(out).into_values().rev().peekable();

@@ -1,10 +1,11 @@
 //! A run's settings, resolved and checked before any work.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::folder;
 use super::loader::Samples;
 use crate::checkpoint::{Description, Model};
 use crate::config::{Config, Network, Settings};
@@ -12,7 +13,7 @@ use crate::data::{Item, Root, Split};
 use crate::fetch::Fetcher;
 use crate::files;
 use crate::launch::Rank;
-use crate::model::{Architecture, PAPER_SIZE};
+use crate::model::{Architecture, PAPER_SIZE, Weights};
 
 /// Keys that do not decide the weights after a given update, or only through the length of the run.
 const FREE_ON_RESUMING: &[&str] = &[
@@ -33,6 +34,8 @@ const FREE_ON_RESUMING: &[&str] = &[
     "model.BB.params.sample_step",
     "model.BB.params.UNetParams.attention_resolutions",
 ];
+
+const INIT_KEY: &str = "--init (its SHA-256)";
 
 /// What a run is told besides its config.
 #[derive(Clone, Debug, Default)]
@@ -74,7 +77,8 @@ impl Plan {
     pub fn new(mut config: Config, options: Options, rank: Rank, fetcher: &Fetcher) -> Result<Self> {
         let Options { data, lists, out, max_steps, init, seed } = options;
         config.model_path = init.or(config.model_path);
-        let init = config.model_path.as_deref().map(|name| Model::load(name, fetcher)).transpose()?;
+        let out = out.unwrap_or_else(|| format!("runs/train-{}", config.name.replace(['/', '\\'], "-")).into());
+        let init = config.model_path.as_deref().map(|name| start(name, &out, fetcher)).transpose()?;
         let architecture = match (&init, &config.network) {
             (Some(model), _) => model.architecture.clone(),
             (None, Network { channels, multipliers, blocks, .. }) => {
@@ -109,7 +113,6 @@ impl Plan {
             root.check(&share, &samples.sources, hint).map(|()| samples)
         };
         let (training, validation) = (samples(Split::Train)?, samples(Split::Valid)?);
-        let out = out.unwrap_or_else(|| format!("runs/train-{}", config.name.replace(['/', '\\'], "-")).into());
         Ok(Self { config, out, architecture, init, rank, seed, training, validation, max_steps })
     }
 
@@ -161,7 +164,7 @@ impl Plan {
         let ids: Vec<_> = self.training.items.iter().map(Item::id).collect();
         let others = [
             ("--seed", json!(self.seed)),
-            ("--init (its SHA-256)", json!(self.init.as_ref().map(|model| &model.sha256))),
+            (INIT_KEY, json!(self.init.as_ref().map(|model| &model.sha256))),
             ("the number of ranks", json!(self.rank.count)),
             ("the line art's sources", json!(self.training.sources)),
             ("the number of training pictures", json!(ids.len())),
@@ -170,4 +173,18 @@ impl Plan {
         recipe.extend(others.map(|(key, value)| (key.to_owned(), value)));
         recipe
     }
+}
+
+/// The model that the run in `out` starts from, or started from.
+///
+/// Up to 0.2.0 the built-in model was another. A run that began from it has its own weights by now, and needs only
+/// that model's hash and shape to resume.
+fn start(name: &str, out: &Path, fetcher: &Fetcher) -> Result<Model> {
+    const FORMER: &str = "6bee383be9e4d20a8e264a74f6fe6e58a4ec3e19856d14b744f858afa81a68d3";
+    let model = Model::load(name, fetcher)?;
+    if model.is_built_in() && folder::recipe(out).is_some_and(|recipe| recipe.get(INIT_KEY) == Some(&json!(FORMER))) {
+        let architecture = Architecture::new(32, vec![1, 1, 2, 4], 1)?;
+        return Ok(Model { sha256: FORMER.into(), architecture, weights: Weights::new(), ..model });
+    }
+    Ok(model)
 }

@@ -32,6 +32,32 @@ fn the_result_has_the_drawings_size_its_lines_and_its_settings() {
 }
 
 #[test]
+fn the_built_in_model_fills_large_shapes_from_one_thin_stroke_each() {
+    let (scratch, shapes) = (Scratch::new(), [(250.0, [240, 190, 40]), (720.0, [40, 150, 90])]);
+    let distance = |x: u32, y: u32, centre: f64| (f64::from(x) - centre).hypot(f64::from(y) - 320.0);
+    let is_line = |x, y| shapes.iter().any(|&(centre, _)| (distance(x, y, centre) - 200.0).abs() < 2.0);
+    let mut strokes = RgbaImage::new(1000, 640);
+    for (centre, [r, g, b]) in shapes {
+        (240..400).for_each(|y| strokes[(centre as u32, y)] = Rgba([r, g, b, 255]));
+    }
+    let lines = GrayImage::from_fn(1000, 640, |x, y| Luma([if is_line(x, y) { 0 } else { 255 }]));
+    write_png(&scratch.path("lines.png"), &lines).unwrap();
+    write_png(&scratch.path("strokes.png"), &strokes).unwrap();
+    for size in [128, 256] {
+        scratch.ok(&format!("colorize lines.png --hints strokes.png -o out.png --size {size}"));
+        let result = read_rgb(&scratch.path("out.png")).unwrap();
+        let errors = result.enumerate_pixels().filter(|&(x, y, _)| !is_line(x, y)).filter_map(|(x, y, found)| {
+            let (_, colour) = shapes.iter().find(|&&(centre, _)| distance(x, y, centre) < 200.0)?;
+            Some((0..3).map(|at| f64::from(found[at].abs_diff(colour[at]))).sum::<f64>() / 3.0)
+        });
+        let errors: Vec<_> = errors.collect();
+        let error = errors.iter().sum::<f64>() / errors.len() as f64;
+        // Shapes left white are off by 130.
+        assert!(error < 20.0 && result[(500, 60)].0.iter().all(|&paper| paper > 240), "off by {error} at {size} px");
+    }
+}
+
+#[test]
 fn the_layers_add_up_to_the_picture() {
     let scratch = scratch();
     scratch.ok(&format!("colorize lines --hints strokes -o out --format ora {QUICK}"));

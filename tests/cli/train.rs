@@ -75,6 +75,16 @@ fn further(scratch: &Scratch, out: &str) -> u64 {
     checkpoints(scratch, out).last().unwrap().file_stem().unwrap().to_str().unwrap().parse::<u64>().unwrap() + 5
 }
 
+/// Makes the newest checkpoint that of an earlier release. `change` returns the value that it took out.
+fn change_recipe(scratch: &Scratch, out: &str, change: impl FnOnce(&mut Settings) -> Option<serde_json::Value>) {
+    let path = checkpoints(scratch, out).pop().unwrap();
+    let mut state = checkpoint::read(&path, &[""]).unwrap();
+    let mut recipe: Settings = serde_json::from_str(&state.metadata["recipe"]).unwrap();
+    change(&mut recipe).unwrap();
+    state.metadata.insert("recipe".into(), serde_json::to_string(&recipe).unwrap());
+    checkpoint::write(&path, &state.tensors, &state.metadata, Default::default()).unwrap();
+}
+
 #[test]
 fn a_run_learns_validates_previews_and_leaves_a_model_that_describes_itself() {
     let scratch = Scratch::new();
@@ -145,14 +155,26 @@ fn a_checkpoint_without_a_key_resumes_under_that_keys_default_only() {
     let (scratch, key) = (Scratch::new(), "model.BB.optimizer.optimizer");
     notes(toy(&scratch, "--max-steps 4 --out whole"));
     notes(toy(&scratch, "--max-steps 2 --out old"));
-    let path = checkpoints(&scratch, "old").pop().unwrap();
-    let mut state = checkpoint::read(&path, &[""]).unwrap();
-    let mut recipe: Settings = serde_json::from_str(&state.metadata["recipe"]).unwrap();
-    recipe.remove(key).unwrap();
-    state.metadata.insert("recipe".into(), serde_json::to_string(&recipe).unwrap());
-    checkpoint::write(&path, &state.tensors, &state.metadata, Default::default()).unwrap();
+    change_recipe(&scratch, "old", |recipe| recipe.remove(key));
     refused(toy(&scratch, &format!("--max-steps 4 --out old --set {key}=Muon")), r#"was "Adam""#);
     notes(toy(&scratch, "--max-steps 4 --out old"));
+    assert!(model(&scratch, "whole") == model(&scratch, "old"));
+}
+
+#[test]
+fn a_run_that_began_from_the_former_built_in_model_resumes() {
+    let (scratch, hash) = (Scratch::new(), "6bee383be9e4d20a8e264a74f6fe6e58a4ec3e19856d14b744f858afa81a68d3");
+    notes(toy(&scratch, "--max-steps 1 --out former --set model.BB.params.UNetParams.channel_mult=[1,1,2,4]"));
+    let tune = |more: &str| toy(&scratch, &format!("--set data.dataset_config.image_size=16 {more}"));
+    for (steps, out) in [(3, "whole"), (1, "old")] {
+        notes(tune(&format!("--init former/model.safetensors --max-steps {steps} --out {out}")));
+    }
+    let resume = |steps| tune(&format!("--init mini --max-steps {steps} --out old"));
+    refused(resume(2), "channel_mult was");
+    change_recipe(&scratch, "old", |recipe| recipe.insert("--init (its SHA-256)".into(), hash.into()));
+    for steps in [2, 3] {
+        notes(resume(steps));
+    }
     assert!(model(&scratch, "whole") == model(&scratch, "old"));
 }
 
@@ -185,7 +207,7 @@ fn fine_tuning_starts_from_the_models_weights() {
 #[test]
 fn the_built_in_recipe_repeats_to_the_bit_across_threads_and_a_stop() {
     let scratch = Scratch::new();
-    let tune = "train --config mini --init mini --set data.dataset_config.image_size=32 \
+    let tune = "train --config tune --set data.dataset_config.image_size=32 \
         --set training.accumulate_grad_batches=2 --set model.EMA.start_ema_step=0";
     scratch.ok(&format!("{tune} --out whole --max-steps 8 --threads 3"));
     for steps in [2, 8] {
